@@ -1,0 +1,21 @@
+set(CKPY_RUNTIME_SOURCE "${CKPY_TEMPLATES}/runtime/cpu.cpp")
+
+# Probing for OpenMP would add a second to every first call, and GCC always has it.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set(openmp_flags -fopenmp)
+  set(openmp_libraries -fopenmp)
+else()
+  find_package(OpenMP REQUIRED)
+  separate_arguments(openmp_flags UNIX_COMMAND "${OpenMP_CXX_FLAGS}")
+  set(openmp_libraries OpenMP::OpenMP_CXX)
+endif()
+
+function(ckpy_add_kernels target)
+  set(flags -O2 -fno-math-errno -Wno-psabi -DCKPY_TARGET_CPU ${openmp_flags})
+  if(CKPY_CPU_LEVEL)
+    list(APPEND flags -march=${CKPY_CPU_LEVEL})
+  endif()
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${flags}")
+  target_sources(${target} PRIVATE ${ARGN})
+  target_link_libraries(${target} PRIVATE ${openmp_libraries})
+endfunction()

@@ -1,0 +1,26 @@
+"""The entry point that CMake runs."""
+
+import argparse
+import sys
+
+from .instance import Instance
+from .render import generate
+from .rules import SpecError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="generator", description=__doc__)
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--output", required=True)
+    parser.add_argument("--parts", nargs="+", default=["library"])
+    parser.add_argument("--instances", nargs="*", default=[])
+    options = parser.parse_args()
+    try:
+        instances = [Instance.parse(name) for name in options.instances]
+        generate(options.target, options.output, options.parts, instances)
+    except SpecError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""A kernel with a tile: the unit that is named, built, listed and run."""
+
+from dataclasses import dataclass
+
+from .cpu_tile import CpuTile
+from .kernel import KERNELS, Kernel
+from .rules import SpecError, require
+from .target import Target
+from .tile import Tile
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Its name spells its whole spec, so a saved name can always be built again.
+
+    Names are format 1. A later format adds a suffix, and leaves these their meaning.
+    """
+
+    kernel: Kernel
+    tile: Tile | CpuTile
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.kernel, Kernel), f"kernel is {self.kernel!r}, not a Kernel")
+        require(isinstance(self.tile, Tile | CpuTile), f"tile is {self.tile!r}, not a tile")
+
+    @classmethod
+    def parse(cls, name: str) -> "Instance":
+        prefix = next((kernel for kernel in KERNELS if name.startswith(f"{kernel}_")), None)
+        if prefix is None:
+            raise SpecError(f"{name!r} begins with no kernel, such as batchnorm_fwd_f16_plain")
+        rest = name.removeprefix(f"{prefix}_")
+        tile = CpuTile.parse(rest) if rest.startswith("cpu_") else Tile.parse(rest)
+        instance = cls(KERNELS[prefix], tile)
+        require(instance.name == name, f"{name!r} is spelled {instance.name}")
+        return instance
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.name}_{self.tile.name}"
+
+    def check(self, target: Target) -> None:
+        """Raises SpecError, with the rule that is broken, unless it can be built for `target`."""
+        try:
+            self.tile.check(self.kernel, target)
+        except SpecError as error:
+            raise SpecError(f"{self.name}: {error}") from None

@@ -1,0 +1,125 @@
+"""Writes the sources of a build."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from .activations import ACTIVATIONS, PARAMETERS
+from .catalog import catalog
+from .instance import Instance
+from .kernel import KERNELS, Kernel
+from .rules import require
+from .target import Target
+
+TEMPLATES = Path(__file__).resolve().parent.parent / "templates"
+# A GPU compiler spends about two seconds on each file's headers, so modules share files.
+_INSTANCES_PER_UNIT = 24
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One shared object."""
+
+    name: str
+    units: list[str]
+    has_core: bool
+    has_runtime: bool
+
+
+def generate(
+    target: Target | str,
+    folder: Path | str,
+    parts: Iterable[str] = ("library",),
+    instances: Iterable[Instance] = (),
+) -> list[Path]:
+    """Writes the sources of `parts` into `folder`, and returns the files of the kernels.
+
+    A part is the whole `library`, the `core`, the device `runtime`, one kernel's name, or
+    `instances`. The further `instances` go into `library` and `instances` alone.
+    """
+    writer = _Writer(Target.parse(str(target)), Path(folder))
+    further = list(instances)
+    for instance in further:
+        instance.check(writer.target)
+    chosen = {part: _instances_of(part, writer.target, further) for part in parts}
+    written = [writer.write_part(part, listed) for part, listed in chosen.items()]
+    writer.write("parts.cmake", "parts.cmake.j2", parts=written)
+    return writer.kernel_files
+
+
+def _instances_of(part: str, target: Target, further: list[Instance]) -> list[Instance]:
+    if part in ("core", "runtime"):
+        return []
+    if part == "library":
+        return list(dict.fromkeys([*catalog(target), *further]))
+    if part == "instances":
+        require(bool(further), "the part `instances` needs at least one instance")
+        return list(dict.fromkeys(further))
+    require(part in KERNELS, f"{part!r} is not library, core, runtime, instances or a kernel")
+    return [instance for instance in catalog(target) if instance.kernel.name == part]
+
+
+class _Writer:
+    def __init__(self, target: Target, folder: Path) -> None:
+        self.target = target
+        self.folder = folder
+        self.kernel_files: list[Path] = []
+
+    def write(self, name: str, template: str, **context: object) -> Path:
+        text = _environment().get_template(template).render(target=self.target, **context)
+        path = self.folder / name
+        # An untouched file is not compiled again.
+        if not path.is_file() or path.read_bytes() != text.encode():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode())
+        return path
+
+    def write_part(self, name: str, instances: Sequence[Instance]) -> _Part:
+        modules: dict[Kernel, list[Instance]] = {}
+        for instance in instances:
+            modules.setdefault(instance.kernel, []).append(instance)
+        template = f"{self.target.backend}/module.cpp.j2"
+        for kernel, own in modules.items():
+            path = self.write(f"{name}/{kernel.name}.cpp", template, kernel=kernel, instances=own)
+            self.kernel_files.append(path)
+
+        part = _Part(name, [], name in ("library", "core"), name in ("library", "runtime"))
+        for number, kernels in enumerate(_group(modules)):
+            part.units.append(f"{name}/unit_{number:02}.cpp")
+            self.write(part.units[-1], "unit.cpp.j2", kernels=kernels)
+        self.write(
+            f"{name}/registry.cpp",
+            "registry.cpp.j2",
+            part=part,
+            kernels=list(modules),
+            catalog=catalog(self.target) if part.has_core else (),
+            activations=ACTIVATIONS,
+            parameters=PARAMETERS,
+        )
+        return part
+
+
+def _group(modules: dict[Kernel, list[Instance]]) -> list[list[Kernel]]:
+    units: list[list[Kernel]] = []
+    room = 0
+    for kernel, instances in modules.items():
+        if room <= 0:
+            units.append([])
+            room = _INSTANCES_PER_UNIT
+        units[-1].append(kernel)
+        room -= len(instances)
+    return units
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )

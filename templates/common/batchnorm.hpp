@@ -1,0 +1,141 @@
+// Batchnorm's per-channel arithmetic: all that happens between a pass over the data and the next.
+#pragma once
+
+#include "common/combiners.hpp"
+
+namespace ckpy {
+
+// y = (x - mean) * gain + bias. Folding the mean into the bias would cancel when it is large.
+template <class T>
+struct Normalization {
+  T mean, gain, bias;
+
+  CKPY_INLINE T operator()(T x) const { return fma(x - mean, gain, bias); }
+};
+
+template <class T>
+CKPY_INLINE T inverse_deviation(const Args& args, T variance) {
+  return 1 / sqrt(variance + T(args.scalar[CKPY_EPSILON]));
+}
+
+// What infer and backward are given for one channel.
+template <class T>
+struct GivenStatistics {
+  Normalization<T> normalize;
+  T inv_std;
+
+  CKPY_INLINE static GivenStatistics read(const Args& args, const Offsets& at) {
+    const T scale = args.read_or(CKPY_SCALE, at, T(1)), bias = args.read_or(CKPY_BIAS, at, T(0));
+    // Forward under CKPY_USE_GLOBAL_STATS runs as infer, on the running statistics.
+    const bool running = args.has(CKPY_RUNNING_MEAN), inverted = !running && !args.has(CKPY_VAR);
+    const T mean = running ? args.read<T>(CKPY_RUNNING_MEAN, at) : args.read<T>(CKPY_MEAN, at);
+    const T spread = running    ? args.read<T>(CKPY_RUNNING_VAR, at)
+                     : inverted ? args.read<T>(CKPY_INV_STD, at)
+                                : args.read<T>(CKPY_VAR, at);
+    const T inv_std = inverted ? spread : inverse_deviation(args, spread);
+    return {{mean, scale * inv_std, bias}, inv_std};
+  }
+
+  // Whether an infer kernel owes its caller forward's MEAN and INV_STD.
+  CKPY_INLINE static bool are_returned(const Args& args) {
+    return args.has(CKPY_RUNNING_MEAN) && args.has(CKPY_MEAN);
+  }
+
+  CKPY_INLINE void write(const Args& args, const Offsets& at) const {
+    args.write(CKPY_MEAN, at, normalize.mean);
+    args.write(CKPY_INV_STD, at, inv_std);
+  }
+};
+
+// What forward is given for one channel. It is read early, so its latency hides behind the data.
+template <class T>
+struct ForwardParameters {
+  T scale, bias, running_mean, running_var;
+
+  CKPY_INLINE static ForwardParameters read(const Args& args, const Offsets& at) {
+    return {args.read_or(CKPY_SCALE, at, T(1)), args.read_or(CKPY_BIAS, at, T(0)),
+            args.read_or(CKPY_RUNNING_MEAN, at, T(0)), args.read_or(CKPY_RUNNING_VAR, at, T(0))};
+  }
+
+  // Several blocks may finish a channel; exactly one of them `writes`.
+  CKPY_INLINE Normalization<T> finish(const Args& args, const Offsets& at, MomentState<T> batch,
+                                      bool writes) const {
+    const T variance = batch.variance(larger(batch.count, T(1)));
+    const T inv_std = inverse_deviation(args, variance);
+    if (writes) {
+      args.write(CKPY_MEAN, at, batch.mean);
+      args.write(CKPY_INV_STD, at, inv_std);
+      const bool corrected = args.option[CKPY_UNBIASED] && batch.count > 1;
+      const T tracked = corrected ? batch.variance(batch.count - 1) : variance;
+      const T momentum = batch.count == 0 ? T(0) : T(args.scalar[CKPY_MOMENTUM]);
+      args.write(CKPY_NEXT_RUNNING_MEAN, at, (1 - momentum) * running_mean + momentum * batch.mean);
+      args.write(CKPY_NEXT_RUNNING_VAR, at, (1 - momentum) * running_var + momentum * tracked);
+    }
+    return {batch.mean, scale * inv_std, bias};
+  }
+};
+
+// Synchronized forward: one channel's statistics over all ranks. Channel 0 writes TOTAL_COUNT.
+template <class T>
+CKPY_INLINE MomentState<T> merge_ranks(const Args& args, const Offsets& at, int64_t channel) {
+  MomentState<T> all = Moments<T>::empty();
+  const T* row = args.pointer<T>(CKPY_PARTIALS);
+  const int64_t column = at.of[CKPY_PARTIALS] / int64_t(sizeof(T));
+  CKPY_NO_UNROLL
+  for (int64_t rank = 0; rank < args.ranks; ++rank, row += 2 * args.channels + 1) {
+    const T count = row[2 * args.channels];
+    if (count == 0) continue;
+    all = Moments<T>::merge(all, {count, row[column], row[args.channels + column] * count});
+  }
+  if (channel == 0) args.write(CKPY_TOTAL_COUNT, at, all.count);
+  return all;
+}
+
+// `gradient` is dy after the activation's derivative.
+template <class T>
+struct GradientSums {
+  T gradient, gradient_times_centered;
+
+  CKPY_INLINE GradientSums operator+(GradientSums other) const {
+    return {gradient + other.gradient, gradient_times_centered + other.gradient_times_centered};
+  }
+};
+
+// dx = gain * (gradient - (offset + slope * (x - mean))). Under CKPY_USE_GLOBAL_STATS the inner
+// term is left out and not multiplied by 0, since x may be infinite.
+template <class T>
+struct InputGradient {
+  Normalization<T> normalize;
+  T offset, slope;
+
+  CKPY_INLINE T operator()(T x, T gradient, bool frozen) const {
+    return normalize.gain * (gradient - (frozen ? T(0) : fma(x - normalize.mean, slope, offset)));
+  }
+};
+
+template <class T>
+CKPY_INLINE InputGradient<T> finish_backward(const Args& args, const Offsets& at,
+                                             const GivenStatistics<T>& given, GradientSums<T> sums,
+                                             bool writes) {
+  T dbias = sums.gradient, count = T(args.count);
+  T dscale = args.count == 0 ? T(0) : sums.gradient_times_centered * given.inv_std;
+  if (args.has(CKPY_TOTAL_COUNT)) {
+    dbias = args.read<T>(CKPY_TOTAL_DBIAS, at);
+    dscale = args.read<T>(CKPY_TOTAL_DSCALE, at);
+    count = args.read<T>(CKPY_TOTAL_COUNT, at);
+  }
+  if (writes) {
+    args.write(CKPY_DSCALE, at, dscale);
+    args.write(CKPY_DBIAS, at, dbias);
+  }
+  return {given.normalize, dbias / count, dscale * given.inv_std / count};
+}
+
+// The factor of the L1 norm's gradient.
+template <class T>
+CKPY_INLINE T read_dout(const Args& args) {
+  if (!args.has(CKPY_DY)) return T(args.scalar[CKPY_DOUT]);
+  return load_real<T>(args.data[CKPY_DY], args.dtype[CKPY_DY]);
+}
+
+}  // namespace ckpy

@@ -1,0 +1,166 @@
+// What the core hands to a kernel, and what a module hands to the core.
+#pragma once
+
+#include <ckpy/ckpy.h>
+
+#include "common/numeric.hpp"
+#include "cpu/geometry.hpp"
+#include "gpu/geometry.hpp"
+
+namespace ckpy {
+
+enum class Layout : int32_t {
+  kColumns,  // the kept axis is contiguous: NHWC
+  kPlanes,   // a reduced axis is contiguous: NCHW, or plain rows
+  kNarrow,   // plain rows so short that one thread takes a whole row
+  kStrided,  // anything
+};
+
+// A problem folded to x[batch][outer][channel][inner], reduced over outer and inner. Strides count
+// elements; channels lie `inner` apart. Only reductions have a batch or gaps.
+struct Form {
+  int64_t batches, outer, channels, inner;
+  int64_t batch_stride, outer_stride;
+};
+
+// Any problem, as nested loops in x's memory order, outermost first. Strides count bytes, and a
+// per-channel tensor has stride 0 along the reduced loops. Channels are numbered row-major over the
+// kept loops, reduction indices over the reduced loops, and mask bits over them all.
+struct Nest {
+  struct Loop {
+    int64_t size;
+    int64_t kept;
+    int64_t stride[CKPY_ROLE_COUNT];
+  };
+  int32_t rank;
+  Loop loops[CKPY_MAX_RANK];
+};
+
+// The byte offset of one position within each tensor. Unused roles cost nothing once inlined.
+struct Offsets {
+  int64_t of[CKPY_ROLE_COUNT];
+};
+
+struct Args {
+  char* data[CKPY_ROLE_COUNT];              // null where absent
+  int64_t channel_stride[CKPY_ROLE_COUNT];  // bytes, where the problem has a Form
+  int8_t dtype[CKPY_ROLE_COUNT];
+  int32_t option[CKPY_OPTION_COUNT];
+  double scalar[CKPY_SCALAR_COUNT];  // CKPY_START_WORD is already below 2^32
+  Form form;
+  int64_t channels;  // over all batches
+  int64_t count;     // values per channel
+  int64_t ranks;     // rows of CKPY_PARTIALS
+  char* workspace;
+
+  CKPY_INLINE bool has(int role) const { return data[role] != nullptr; }
+
+  template <class T>
+  CKPY_INLINE T* pointer(int role) const {
+    return reinterpret_cast<T*>(data[role]);
+  }
+
+  // Per-channel tensors carry their dtype at run time, so that it multiplies no kernels.
+  template <class T>
+  CKPY_INLINE T read(int role, const Offsets& at) const {
+    return load_real<T>(data[role] + at.of[role], dtype[role]);
+  }
+
+  template <class T>
+  CKPY_INLINE T read_or(int role, const Offsets& at, T absent) const {
+    return has(role) ? read<T>(role, at) : absent;
+  }
+
+  template <class T>
+  CKPY_INLINE void write(int role, const Offsets& at, T value) const {
+    if (has(role)) store_real(data[role] + at.of[role], dtype[role], value);
+  }
+
+  CKPY_INLINE Offsets channel_offsets(int64_t channel) const {
+    Offsets at;
+    CKPY_UNROLL
+    for (int role = 0; role < CKPY_ROLE_COUNT; ++role) at.of[role] = channel * channel_stride[role];
+    return at;
+  }
+};
+
+enum class Loops { kKept, kReduced, kAll };
+
+// Adds the offsets of position `index` among the chosen loops to `at`. Returns the channel that
+// those loops select.
+template <Loops kLoops>
+CKPY_INLINE int64_t advance(const Nest& nest, int64_t index, Offsets& at) {
+  int64_t channel = 0, channel_weight = 1;
+  CKPY_NO_UNROLL
+  for (int depth = nest.rank - 1; depth >= 0 && index != 0; --depth) {
+    const Nest::Loop& loop = nest.loops[depth];
+    if (kLoops != Loops::kAll && (kLoops == Loops::kKept) != (loop.kept != 0)) continue;
+    const int64_t rest = index < loop.size ? 0 : divide(index, loop.size);
+    const int64_t position = index - rest * loop.size;
+    index = rest;
+    CKPY_UNROLL
+    for (int role = 0; role < CKPY_ROLE_COUNT; ++role) at.of[role] += position * loop.stride[role];
+    if (loop.kept) {
+      channel += position * channel_weight;
+      channel_weight *= loop.size;
+    }
+  }
+  return channel;
+}
+
+struct Launch {
+  Args args;
+  const Nest* nest;
+  GpuGeometry gpu;
+  CpuGeometry cpu;
+  // The two passes of a batchnorm; a synchronized step skips one. Without the first, each
+  // channel's state is empty and `finish` takes the totals from the arguments.
+  bool accumulates, applies;
+  int32_t max_threads;  // 0: OpenMP's setting
+  void* stream;
+};
+
+// An instance as data. The generator's specs say what each field means.
+struct InstanceSpec {
+  const char* name;
+  const char* kernel;
+  Layout layout;
+  int32_t reduced_threads, kept_threads;
+  int32_t reduced_slice, kept_slice;
+  int32_t vector;
+  bool holds;
+  int32_t blocks_per_unit;
+  int32_t state_bytes, coefficient_bytes;  // per channel, at most
+};
+
+// Null on success, else the device's message.
+using Failure = const char*;
+
+struct InstanceCode {
+  InstanceSpec spec;
+  Failure (*launch)(const Launch&);
+  Failure (*prepare)();  // once per plan, on its device; may be null
+};
+
+// The device calls that the core needs, so that it includes no GPU header.
+struct Runtime {
+  Failure (*device_count)(int32_t* count);
+  Failure (*get_device)(int32_t* device);
+  Failure (*set_device)(int32_t device);
+  Failure (*query)(int32_t device, ckpy_device* properties);
+  Failure (*allocate)(size_t bytes, void** memory);
+  Failure (*release)(void* memory);
+  Failure (*copy)(void* to, const void* from, size_t bytes, void* stream);
+  Failure (*synchronize)(void* stream);
+  // The device's time for the work that `enqueue` puts on the stream.
+  Failure (*time)(void (*enqueue)(void*), void* context, void* stream, double* seconds);
+};
+
+struct Module {
+  const char* target;
+  const InstanceCode* instances;
+  int32_t instance_count;
+  const Runtime* runtime;  // null unless this is the runtime module
+};
+
+}  // namespace ckpy
