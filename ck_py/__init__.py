@@ -1,0 +1,63 @@
+"""Generated batchnorm, reduction and checksum kernels for AMD, NVIDIA and any CPU."""
+
+from . import generator
+from ._activation import Activation
+from ._batchnorm import (
+    BatchnormBackwardResult,
+    BatchnormForwardResult,
+    batchnorm_backward,
+    batchnorm_forward,
+    batchnorm_infer,
+)
+from ._checksum import ChecksumResult, checksum, checksum_file
+from ._errors import ArgumentError, BuildError, DeviceError, Error, Status
+from ._instances import instances, profile, tune
+from ._problem import Candidate
+from ._reductions import (
+    IndexedResult,
+    MomentsResult,
+    l1_norm,
+    l1_norm_backward,
+    moments,
+    reduce,
+    reduce_with_indices,
+)
+from ._tuning import Timing
+from ._user_instances import load_instances
+
+__version__ = "0.1.0"
+__all__ = [
+    "Activation",
+    "ArgumentError",
+    "BatchnormBackwardResult",
+    "BatchnormForwardResult",
+    "BuildError",
+    "Candidate",
+    "ChecksumResult",
+    "DeviceError",
+    "Error",
+    "IndexedResult",
+    "MomentsResult",
+    "Status",
+    "Timing",
+    "batchnorm_backward",
+    "batchnorm_forward",
+    "batchnorm_infer",
+    "checksum",
+    "checksum_file",
+    "generator",
+    "instances",
+    "l1_norm",
+    "l1_norm_backward",
+    "load_instances",
+    "moments",
+    "profile",
+    "reduce",
+    "reduce_with_indices",
+    "tune",
+]
+
+# Tracebacks and pickles then name these classes by their public home, which will not move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

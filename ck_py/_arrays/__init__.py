@@ -1,0 +1,87 @@
+"""Adapters between array libraries and plain addresses."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from .._devices import HOST
+from .base import Adapter, Layout, NeedsConversionError, UnusableError, stream_handle
+from .dlpack import DLPackAdapter, DLPackArray, copy_bytes, import_array
+from .ndarray import NumpyAdapter
+
+__all__ = [
+    "ADAPTERS",
+    "INSPECTORS",
+    "Adapter",
+    "Layout",
+    "NeedsConversionError",
+    "UnusableError",
+    "adapted",
+    "copy_bytes",
+    "stream_for",
+    "stream_handle",
+]
+
+
+def _is_kind(kind: type, module: str, name: str) -> bool:
+    """Whoever holds such an array has imported its library, so we never do."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+class _Adapters(dict[type, Adapter]):
+    def __missing__(self, kind: type) -> Adapter:
+        if _is_kind(kind, "numpy.ma", "MaskedArray"):
+            raise UnusableError("is a masked array, whose mask would be ignored; pass filled()")
+        if issubclass(kind, np.ndarray):
+            self[kind] = NumpyAdapter()
+        elif _is_kind(kind, "torch", "Tensor"):
+            from .pytorch import TorchAdapter
+
+            self[kind] = TorchAdapter()
+        elif _is_kind(kind, "cupy", "ndarray"):
+            from .cupy import CupyAdapter
+
+            self[kind] = CupyAdapter()
+        elif issubclass(kind, np.generic) or hasattr(kind, "__dlpack__"):
+            raise NeedsConversionError
+        else:
+            raise UnusableError(
+                f"is a {kind.__name__}; it must be an array of NumPy, PyTorch or CuPy, or export "
+                "DLPack"
+            )
+        return self[kind]
+
+
+class _Inspectors(dict[type, Callable[[Any], tuple[Hashable, int]]]):
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[Hashable, int]]:
+        return self.setdefault(kind, ADAPTERS[kind].inspect)
+
+
+ADAPTERS = _Adapters({DLPackArray: DLPackAdapter()})
+INSPECTORS = _Inspectors()
+
+
+def adapted(array: Any, stream: int) -> Any:
+    """`array`, or a view of it that has an adapter."""
+    try:
+        ADAPTERS[type(array)]
+    except NeedsConversionError:
+        if not isinstance(array, np.generic):
+            return import_array(array, stream)
+        array = np.array(array)
+        array.flags.writeable = False
+    return array
+
+
+def stream_for(array: Any, stream: Any) -> int:
+    """The stream of a call on `array`: the one given, or else its library's current one."""
+    if stream is not None:
+        return stream_handle(stream)
+    try:
+        adapter = ADAPTERS[type(array)]
+        device = adapter.layout(array).device
+    except (NeedsConversionError, UnusableError):
+        return 0
+    return 0 if device == HOST else adapter.current_stream(device.ordinal)

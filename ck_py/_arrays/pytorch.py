@@ -1,0 +1,84 @@
+"""PyTorch's tensors. It is imported when the first one is seen."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._devices import HOST, Device
+from .._dtypes import LONG_NAMES
+from .._errors import ArgumentError
+from .base import Adapter, Layout, UnusableError, stream_handle
+
+_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, long) for name, long in LONG_NAMES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_PLATFORM = "hip" if torch.version.hip else "cuda"
+
+
+def _current_stream_by_object(ordinal: int) -> int:
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+# The first, which torch.compile's own code calls, is some twenty times as fast.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _current_stream_by_object
+)
+
+
+def device_of(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return HOST
+    if device.type != "cuda":
+        raise ArgumentError(f"a tensor is on {device}; it must be on the CPU or a CUDA or ROCm GPU")
+    return Device(_PLATFORM, torch.cuda.current_device() if device.index is None else device.index)
+
+
+class TorchAdapter(Adapter):
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    current_stream = staticmethod(current_stream)  # type: ignore[assignment]
+
+    @staticmethod
+    def inspect(array: Any) -> tuple[Hashable, int]:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise UnusableError(
+                "requires a gradient, and this function records none. Use ck_py.torch, or call "
+                "it under torch.no_grad()"
+            )
+        try:
+            key = (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+            return key, array.data_ptr()
+        except RuntimeError as error:
+            raise UnusableError(f"must be a dense tensor with memory of its own: {error}") from None
+
+    def layout(self, array: Any) -> Layout:
+        if array.is_neg() or array.is_conj():
+            raise UnusableError("is a lazy view; call resolve_neg() and resolve_conj() on it first")
+        size = array.element_size()
+        name = DTYPE_NAMES.get(array.dtype, str(array.dtype))
+        strides = tuple(stride * size for stride in array.stride())
+        return Layout(device_of(array.device), name, size, tuple(array.shape), strides)
+
+    def allocator(
+        self, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int]
+    ) -> Callable[[], Any]:
+        where = torch.device("cpu") if device == HOST else torch.device("cuda", device.ordinal)
+        return partial(torch.empty_strided, shape, strides, dtype=_DTYPES[dtype], device=where)
+
+    def poison(self, array: Any) -> None:
+        array.as_strided((array.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
+
+    def mark_written(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def on_stream(self, ordinal: int, stream: Any) -> AbstractContextManager[Any]:
+        cuda: Any = torch.cuda
+        if not isinstance(stream, torch.cuda.Stream):
+            handle = stream_handle(stream)
+            stream = (
+                cuda.ExternalStream(handle, ordinal) if handle else cuda.default_stream(ordinal)
+            )
+        elif stream.device.index != ordinal:
+            raise ArgumentError(f"stream is on {stream.device}, but x is on cuda:{ordinal}")
+        return torch.cuda.stream(stream)

@@ -1,0 +1,205 @@
+"""Batch normalisation."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ._activation import Activation, activation_of
+from ._call import Call, Operation
+from ._dispatch import execute
+from ._dtypes import sums_dtype
+from ._layout import sorted_axes, whole_numbers
+from ._problem import Problem
+
+Array = Any
+Axes = int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BatchnormForwardResult:
+    y: Array
+    mean: Array
+    inv_std: Array
+    mask: Array | None
+    """For backward, where a ReLU followed a residual."""
+
+
+@dataclass(frozen=True)
+class BatchnormBackwardResult:
+    dx: Array
+    dscale: Array
+    dbias: Array
+    dresidual: Array | None
+    """Where a mask was given."""
+
+
+def batchnorm_forward(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axes,
+    epsilon: float = 1e-5,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    momentum: float = 0.1,
+    unbiased: bool = True,
+    use_global_stats: bool = False,
+    activation: str | Activation | None = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+    instance: str | None = None,
+    stream: Any = None,
+) -> BatchnormForwardResult:
+    """`y = activation((x - mean) * inv_std * scale + bias + residual)`, by batch statistics.
+
+    `axis` is the channel axis: -1 for NHWC, 1 for NCHW shapes in any memory order. The running
+    statistics are updated in place, as `(1 - momentum) * running + momentum * batch`. With
+    `use_global_stats` they are used in place of the batch's, and left alone.
+    """
+    y, mean, inv_std, mask, _ = execute(
+        _FORWARD,
+        (x, residual, out, scale, bias, running_mean, running_var),
+        (
+            axis if type(axis) is int else whole_numbers("axis", axis),
+            bool(unbiased),
+            bool(use_global_stats),
+            activation,
+        ),
+        (epsilon, momentum),
+        instance,
+        stream,
+    )
+    return BatchnormForwardResult(y, mean, inv_std, mask)
+
+
+def batchnorm_backward(
+    dy: Array,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    *,
+    axis: Axes,
+    mean: Array | None = None,
+    var: Array | None = None,
+    inv_std: Array | None = None,
+    epsilon: float = 1e-5,
+    use_global_stats: bool = False,
+    activation: str | Activation | None = None,
+    mask: Array | None = None,
+    out: Array | None = None,
+    instance: str | None = None,
+    stream: Any = None,
+) -> BatchnormBackwardResult:
+    """The gradients of `batchnorm_forward`. Pass the `scale`, `bias` and `activation` that it had.
+
+    Give `mean` with one of `var` and `inv_std`, or none to have them recomputed. With
+    `use_global_stats` they count as constants. Forward's `mask` gives `dresidual`.
+    """
+    dx, dscale, dbias, dresidual, _ = execute(
+        _BACKWARD,
+        (x, dy, out, scale, bias, mean, var, inv_std, mask),
+        (
+            axis if type(axis) is int else whole_numbers("axis", axis),
+            bool(use_global_stats),
+            activation,
+        ),
+        (epsilon,),
+        instance,
+        stream,
+    )
+    return BatchnormBackwardResult(dx, dscale, dbias, dresidual)
+
+
+def batchnorm_infer(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axes,
+    mean: Array,
+    var: Array | None = None,
+    inv_std: Array | None = None,
+    epsilon: float = 1e-5,
+    activation: str | Activation | None = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+    instance: str | None = None,
+    stream: Any = None,
+) -> Array:
+    """Normalises with given statistics: `mean`, and one of `var` and `inv_std`."""
+    return execute(
+        _INFER,
+        (x, residual, out, scale, bias, mean, var, inv_std),
+        (axis if type(axis) is int else whole_numbers("axis", axis), activation),
+        (epsilon,),
+        instance,
+        stream,
+    )[0]
+
+
+def _per_channel_results(call: Call, axes: tuple[int, ...], *roles: str) -> None:
+    for role in roles:
+        call.result(role, sums_dtype(call.x.dtype), tuple(call.x.shape[axis] for axis in axes))
+
+
+def _describe_forward(
+    call: Call, axis: Axes, unbiased: bool, use_global_stats: bool, activation: object
+) -> Problem:
+    x, fused = call.x, activation_of(activation)
+    axes = sorted_axes(axis, len(x.shape))
+    call.read("x", "scale", "bias", "residual", "running_mean", "running_var")
+    for name in filter(call.has, () if use_global_stats else ("running_mean", "running_var")):
+        call.bind(name, f"next_{name}", writes=True)
+    call.result_or_out("y", x.dtype, x.shape, x.byte_strides)
+    _per_channel_results(call, axes, "mean", "inv_std")
+    if call.has("residual") and fused is not None and fused.mode == "relu":
+        call.result("mask", "u8", ((math.prod(x.shape) + 7) // 8,))
+    else:
+        call.no_result()
+    options = (("unbiased", unbiased), ("use_global_stats", use_global_stats))
+    return Problem("batchnorm_forward", call.operands, axes, options, fused)
+
+
+def _describe_backward(
+    call: Call, axis: Axes, use_global_stats: bool, activation: object
+) -> Problem:
+    x, dy = call.x, call.require("dy")
+    axes = sorted_axes(axis, len(x.shape))
+    call.read("x", "dy", "scale", "bias", "mean", "var", "inv_std", "mask")
+    call.result_or_out("dx", dy.dtype, x.shape, x.byte_strides)
+    _per_channel_results(call, axes, "dscale", "dbias")
+    if call.has("mask"):
+        call.result("dresidual", dy.dtype, x.shape, x.byte_strides)
+    else:
+        call.no_result()
+    options = (("use_global_stats", use_global_stats),)
+    return Problem("batchnorm_backward", call.operands, axes, options, activation_of(activation))
+
+
+def _describe_infer(call: Call, axis: Axes, activation: object) -> Problem:
+    x = call.x
+    axes = sorted_axes(axis, len(x.shape))
+    call.read("x", "scale", "bias", "residual", "mean", "var", "inv_std")
+    call.result_or_out("y", x.dtype, x.shape, x.byte_strides)
+    return Problem("batchnorm_infer", call.operands, axes, (), activation_of(activation))
+
+
+_FORWARD = Operation(
+    _describe_forward,
+    ("x", "residual", "out", "scale", "bias", "running_mean", "running_var"),
+    full_size=3,
+    scalars=("epsilon", "momentum"),
+)
+_BACKWARD = Operation(
+    _describe_backward,
+    ("x", "dy", "out", "scale", "bias", "mean", "var", "inv_std", "mask"),
+    full_size=3,
+    scalars=("epsilon",),
+)
+_INFER = Operation(
+    _describe_infer,
+    ("x", "residual", "out", "scale", "bias", "mean", "var", "inv_std"),
+    full_size=3,
+    scalars=("epsilon",),
+)

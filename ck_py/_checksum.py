@@ -1,0 +1,113 @@
+"""MegEngine's checksum, of memory and of files."""
+
+import math
+import operator
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from io import BufferedIOBase, RawIOBase
+from typing import Any
+
+import numpy as np
+
+from ._arrays import ADAPTERS, UnusableError, adapted, copy_bytes, stream_for
+from ._arrays.ndarray import address_of
+from ._call import Call, Operation
+from ._dispatch import execute
+from ._errors import ArgumentError
+from ._problem import Problem
+
+# Small enough to be still in the cache when it is summed.
+_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ChecksumResult:
+    checksum: int
+    last_val: int
+    """The last four bytes, or all of them if there are fewer, as a little-endian number."""
+    size: int
+    """In bytes."""
+
+
+def checksum(
+    data: Any, *, start_word: int = 0, instance: str | None = None, stream: Any = None
+) -> ChecksumResult:
+    """The sum of `word[i] * (start_word + i + 1)` mod 2**32, over little-endian 32-bit words.
+
+    `data` is any contiguous buffer or array, read in memory order. It waits for the stream.
+    This finds accidents, not tampering: compare all three fields, and use a hash against attackers.
+    """
+    if isinstance(start_word, bool) or not hasattr(start_word, "__index__") or start_word < 0:
+        raise ArgumentError(f"start_word is {start_word!r}; it must be a whole number, 0 or more")
+    array = _as_array(data, stream)
+    scalars = (0.0, 0.0, 1.0, 0.0, 1.0, operator.index(start_word) % 2**32)
+    result, _ = execute(_CHECKSUM, (array,), (), scalars, instance, stream)
+    adapter = ADAPTERS[type(array)]
+    layout = adapter.layout(array)
+    words = np.empty(2, np.uint32)
+    source, queue = adapter.address(result), stream_for(array, stream)
+    copy_bytes(layout.device, address_of(words), source, words.nbytes, queue)
+    return ChecksumResult(int(words[0]), int(words[1]), math.prod(layout.shape) * layout.item_bytes)
+
+
+def checksum_file(
+    path: str | os.PathLike[str], *, instance: str | None = None, stream: Any = None
+) -> ChecksumResult:
+    """The checksum of a file, read piece by piece. Raises OSError as `open` does."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(f"path is {path!r}; it must be a file's path")
+    with open(path, "rb") as file:
+        return checksum_stream(file, instance=instance)
+
+
+def checksum_stream(
+    file: BufferedIOBase | RawIOBase,
+    report: Callable[[int], None] | None = None,
+    instance: str | None = None,
+) -> ChecksumResult:
+    """Reads `file` to its end, and reports the bytes done after each piece."""
+    piece = np.empty(_PIECE_BYTES, np.uint8)
+    total = size = 0
+    tail = b""
+    while filled := _fill(file, piece.data):
+        total += checksum(piece[:filled], start_word=size // 4, instance=instance).checksum
+        tail = (tail + piece[max(filled - 4, 0) : filled].tobytes())[-4:]
+        size += filled
+        if report is not None:
+            report(size)
+        if filled < _PIECE_BYTES:
+            break
+    return ChecksumResult(total % 2**32, int.from_bytes(tail, "little"), size)
+
+
+def _fill(file: BufferedIOBase | RawIOBase, piece: memoryview) -> int:
+    """A pipe gives what it has, but only the last piece may end inside a word."""
+    filled = 0
+    while filled < len(piece) and (count := file.readinto(piece[filled:])):
+        filled += count
+    return filled
+
+
+def _as_array(data: Any, stream: Any) -> Any:
+    try:
+        return adapted(data, stream_for(data, stream))
+    except UnusableError as error:
+        refusal = f"data {error}"
+    if not isinstance(data, np.ndarray):
+        try:
+            view = memoryview(data)
+        except (TypeError, ValueError):
+            refusal += ", or be a buffer such as bytes"
+        else:
+            return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
+    raise ArgumentError(refusal)
+
+
+def _describe(call: Call) -> Problem:
+    call.read_bytes("data", "x")
+    call.result("y", "i32", (2,))
+    return Problem("checksum", call.operands)
+
+
+_CHECKSUM = Operation(_describe, ("data",), full_size=1)

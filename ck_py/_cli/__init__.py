@@ -1,0 +1,41 @@
+"""Generates, builds, lists, times and tunes kernels, and takes checksums."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .._errors import ArgumentError, Error
+from ..generator import SpecError
+from . import build
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ck-py", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"ck-py {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (build,):
+        module.add_commands(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The status is 2 for a mistake in the command, and 1 for any other failure."""
+    options = _parser().parse_args(arguments)
+    level = logging.INFO if options.verbose else logging.WARNING
+    logging.basicConfig(level=level, format="ck-py: %(message)s")
+    try:
+        status: int | None = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python must not flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, SpecError, OSError, MemoryError) as error:
+        print(f"ck-py: {error or 'out of memory'}", file=sys.stderr)
+        return 2 if isinstance(error, ArgumentError | SpecError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status or 0

@@ -1,0 +1,177 @@
+"""Which GPUs are here. It asks their drivers, so it works before anything is built."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cffi
+
+from ._errors import ArgumentError, DeviceError
+from ._settings import host_target, parse_target, runs_on_host
+from .generator import Target
+
+_DRIVERS = """
+int cuInit(unsigned flags);
+int cuDriverGetVersion(int* version);
+int cuDeviceGetCount(int* count);
+int cuDeviceGet(int* device, int ordinal);
+int cuDeviceGetName(char* name, int length, int device);
+int cuDeviceGetAttribute(int* value, int attribute, int device);
+int hipRuntimeGetVersion(int* version);
+int hipGetDeviceCount(int* count);
+int hipGetDeviceProperties(char* properties, int device);
+"""
+_CUDA_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+
+
+class Device(NamedTuple):
+    """Where an array lives: on the `host`, or on a `cuda` or `hip` device."""
+
+    platform: str
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.platform == "host" else f"{self.platform}:{self.ordinal}"
+
+
+HOST = Device("host")
+
+
+class Gpu(NamedTuple):
+    device: Device
+    name: str
+    target: Target
+
+
+@cache
+def _ffi() -> Any:
+    ffi = cffi.FFI()
+    ffi.cdef(_DRIVERS)
+    return ffi
+
+
+def _open(*names: str, flags: int = 0) -> Any:
+    for name in names:
+        try:
+            return _ffi().dlopen(name, flags)
+        except OSError:
+            continue
+    return None
+
+
+def _mapped_hip_runtimes() -> list[str]:
+    try:
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+    except OSError:
+        return []
+    return sorted(set(re.findall(r" (/.*/libamdhip64[^/\s]*)$", maps, re.MULTILINE)))
+
+
+def require_one_hip_runtime() -> None:
+    mapped = _mapped_hip_runtimes()
+    if len(mapped) > 1:
+        raise DeviceError(
+            f"two HIP runtimes are loaded, {' and '.join(mapped)}, and streams of one fail in the "
+            "other. Import PyTorch before the first call of ck_py, and compile with the ROCm "
+            "release that it was built for (ROCM_PATH chooses one)"
+        )
+
+
+@cache
+def _cuda_driver() -> Any:
+    return _open("libcuda.so.1")
+
+
+@cache
+def _hip_runtime() -> Any:
+    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    # A framework may bundle a runtime. Made global, that one serves our modules too.
+    names = (*_mapped_hip_runtimes(), f"{rocm}/lib/libamdhip64.so", "libamdhip64.so")
+    versioned = (f"libamdhip64.so.{major}" for major in (7, 6, 5))
+    return _open(*names, *versioned, flags=os.RTLD_GLOBAL | os.RTLD_NOW)
+
+
+def _ask(function: Any, *arguments: int) -> int:
+    """The integer that a driver's function writes, or 0 if it fails."""
+    value = _ffi().new("int*")
+    return int(value[0]) if function(value, *arguments) == 0 else 0
+
+
+def driver_major(platform: str) -> int:
+    """The major version of the CUDA driver or the HIP runtime; 0 where there is none."""
+    if platform == "cuda":
+        return _ask(_cuda_driver().cuDriverGetVersion) // 1000 if _cuda_driver() else 0
+    return _ask(_hip_runtime().hipRuntimeGetVersion) // 10_000_000 if _hip_runtime() else 0
+
+
+def _cuda_gpus() -> list[Gpu]:
+    driver = _cuda_driver()
+    if driver is None or driver.cuInit(0) != 0:
+        return []
+    found = []
+    for ordinal in range(_ask(driver.cuDeviceGetCount)):
+        handle = _ask(driver.cuDeviceGet, ordinal)
+        major, minor = (_ask(driver.cuDeviceGetAttribute, a, handle) for a in _CUDA_CAPABILITY)
+        name = _ffi().new("char[256]")
+        driver.cuDeviceGetName(name, len(name) - 1, handle)
+        target = parse_target(f"cuda:sm_{major}{minor}")
+        found.append(Gpu(Device("cuda", ordinal), _ffi().string(name).decode(), target))
+    return found
+
+
+def _hip_gpus() -> list[Gpu]:
+    has_driver = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+    runtime = _hip_runtime() if has_driver else None
+    found = []
+    for ordinal in range(_ask(runtime.hipGetDeviceCount) if runtime else 0):
+        # The struct changes between releases. Its name comes first in all, and it has one "gfx".
+        properties = _ffi().new("char[8192]")
+        runtime.hipGetDeviceProperties(properties, ordinal)
+        architecture = re.search(rb"gfx[0-9a-f]{3,4}", bytes(_ffi().buffer(properties)))
+        if architecture:
+            target = parse_target(f"hip:{architecture[0].decode()}")
+            found.append(Gpu(Device("hip", ordinal), _ffi().string(properties).decode(), target))
+    return found
+
+
+@cache
+def gpus(platform: str) -> tuple[Gpu, ...]:
+    return tuple(_cuda_gpus() if platform == "cuda" else _hip_gpus())
+
+
+def target_of(device: Device) -> Target:
+    if device == HOST:
+        return host_target()
+    for gpu in gpus(device.platform):
+        if gpu.device == device:
+            return gpu.target
+    count = len(gpus(device.platform))
+    raise DeviceError(f"there is no device {device}: this machine has {count} of that platform")
+
+
+def device_for(target: Target) -> Device | None:
+    """The first device here that runs `target`."""
+    if runs_on_host(target):
+        return HOST
+    usable = (g for g in gpus(target.platform) if g.target.architectures[0] in target.architectures)
+    return next((gpu.device for gpu in usable), None)
+
+
+def local_target() -> Target:
+    """The first GPU's target, unless there is none or CK_PY_HOST_TARGET asks for the host."""
+    found = () if os.environ.get("CK_PY_HOST_TARGET") else gpus("cuda") or gpus("hip")
+    return found[0].target if found else host_target()
+
+
+def parse_device(name: object) -> Device:
+    """Reads `cpu`, `cuda`, `hip:1`, or a torch.device."""
+    match = re.fullmatch(r"cpu(?::0)?|(cuda|hip)(?::(\d{1,4}))?", str(name).strip().lower())
+    if match is None:
+        raise ArgumentError(f"device is {name!r}; it must be like 'cpu', 'cuda:0' or 'hip:0'")
+    if match[1] is None:
+        return HOST
+    # ROCm builds of PyTorch call their devices cuda.
+    platform = "hip" if match[1] == "cuda" and not gpus("cuda") and gpus("hip") else match[1]
+    return Device(platform, int(match[2] or 0))

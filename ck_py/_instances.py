@@ -1,0 +1,75 @@
+"""Lists, times and tunes the instances for a call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from . import _records
+from ._batchnorm import batchnorm_backward, batchnorm_forward, batchnorm_infer
+from ._checksum import checksum
+from ._devices import Device
+from ._dispatch import describe_call
+from ._errors import ArgumentError
+from ._library import Library, library_on
+from ._problem import Candidate, Problem, described, rank
+from ._reductions import l1_norm, l1_norm_backward, moments, reduce, reduce_with_indices
+from ._tuning import Timing, time_instances
+
+_FUNCTIONS: tuple[Callable[..., object], ...] = (
+    batchnorm_forward,
+    batchnorm_backward,
+    batchnorm_infer,
+    reduce,
+    reduce_with_indices,
+    moments,
+    l1_norm,
+    l1_norm_backward,
+    checksum,
+)
+OPERATIONS = {function.__name__: function for function in _FUNCTIONS}
+
+
+def instances(
+    operation: str | Callable[..., object], /, *args: Any, **kwargs: Any
+) -> tuple[Candidate, ...]:
+    """The instances for `operation(*args, **kwargs)`: best first, refusals last. Nothing is run.
+
+    `operation` is one of this package's functions, or its name.
+    """
+    device, problem = _problem_of(operation, args, kwargs)
+    return candidates_for(library_on(device), device, problem)
+
+
+def profile(
+    operation: str | Callable[..., object], /, *args: Any, **kwargs: Any
+) -> tuple[Timing, ...]:
+    """Times every instance that can run `operation(*args, **kwargs)`, fastest first.
+
+    They run on scratch buffers: the arguments only lend their shapes, strides and dtypes.
+    """
+    device, problem = _problem_of(operation, args, kwargs)
+    return time_instances(library_on(device), device, problem)
+
+
+def tune(
+    operation: str | Callable[..., object], /, *args: Any, **kwargs: Any
+) -> tuple[Timing, ...]:
+    """As `profile`, and records the fastest, which such calls then use in every process."""
+    device, problem = _problem_of(operation, args, kwargs)
+    return time_instances(library_on(device), device, problem, record=True)
+
+
+def candidates_for(library: Library, device: Device, problem: Problem) -> tuple[Candidate, ...]:
+    with described(library, device, problem) as handle:
+        ranking = rank(library, handle)
+    winner = _records.winner(library, device, ranking.key)
+    return tuple(replace(c, is_tuned=c.name == winner) for c in ranking.candidates)
+
+
+def _problem_of(
+    operation: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Device, Problem]:
+    for name, function in OPERATIONS.items():
+        if operation is function or (isinstance(operation, str) and operation == name):
+            return describe_call(function, args, kwargs)
+    raise ArgumentError(f"operation is {operation!r}; it must be one of {', '.join(OPERATIONS)}")

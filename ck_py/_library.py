@@ -1,0 +1,106 @@
+"""A loaded library, which builds its modules as they are needed."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _cache
+from ._binding import interface, text
+from ._devices import HOST, Device, device_for, require_one_hip_runtime, target_of
+from ._errors import ArgumentError, BuildError, Error, Status, error_for
+from .generator import Instance, SpecError, Target
+
+_libraries: dict[Target, "Library"] = {}
+_forked = False
+
+
+class Library:
+    def __init__(self, target: Target) -> None:
+        flavor = _cache.Flavor.local(target)
+        whole = _cache.find_library(flavor)
+        # A device that is only described needs no runtime, and so no GPU compiler.
+        parts = ["core", "runtime"] if device_for(target) else ["core"]
+        self.flavor, path = whole or (flavor, _cache.obtain(flavor, parts)[0])
+        self._loaded: set[Path] = set()
+        self.ffi = interface()
+        try:
+            self.c: Any = self.ffi.dlopen(str(path), os.RTLD_NOW)
+        except OSError as error:
+            raise BuildError(f"{error}. Delete {path.parent} to have it built again") from None
+        self._check_runtime()
+        if _forked:
+            self.c.ckpy_set_max_threads(1)
+
+    def constant(self, name: str) -> int:
+        """The header's value for a name such as `running_mean`."""
+        return int(getattr(self.c, f"CKPY_{name.upper()}"))
+
+    def error(self, status: int) -> Error:
+        return error_for(status, text(self.c.ckpy_last_error()))
+
+    def call(self, function: Callable[..., int], *arguments: object) -> None:
+        """Calls a function that returns a status, and provides the modules that it asks for."""
+        provided = set()
+        while (status := function(*arguments)) == Status.MODULE_MISSING:
+            part = text(self.c.ckpy_missing_module())
+            if part in provided:
+                break
+            provided.add(part)
+            self._load(_cache.obtain(self.flavor, [part])[0])
+        if status:
+            raise self.error(status)
+
+    def load_instances(self, names: Sequence[str]) -> None:
+        self._load(_cache.obtain(self.flavor, ["instances"], names)[0])
+
+    def load_instance(self, name: str) -> None:
+        """Provides an instance outside the catalog, from its name alone."""
+        try:
+            Instance.parse(name).check(self.flavor.target)
+        except SpecError as error:
+            raise ArgumentError(f"instance: {error}", Status.UNKNOWN_INSTANCE) from None
+        if path := _cache.find_instance(self.flavor, name):
+            self._load(path)
+        else:
+            self.load_instances([name])
+
+    def properties(self, device: Device) -> Any:
+        """The device's `ckpy_device`."""
+        found = self.ffi.new("ckpy_device*", {"struct_size": self.ffi.sizeof("ckpy_device")})
+        self.call(self.c.ckpy_device_query, device.ordinal, found)
+        return found
+
+    def _load(self, path: Path) -> None:
+        if path not in self._loaded:
+            self.call(self.c.ckpy_load_module, os.fsencode(path))
+            self._check_runtime()
+            self._loaded.add(path)
+
+    def _check_runtime(self) -> None:
+        if self.flavor.target.platform == "hip":
+            require_one_hip_runtime()
+
+
+def library_for(target: Target) -> Library:
+    # Threads that race here open the same file, and all go on with the first one's object.
+    return _libraries.get(target) or _libraries.setdefault(target, Library(target))
+
+
+def library_on(device: Device = HOST) -> Library:
+    return library_for(target_of(device))
+
+
+def forget_libraries() -> None:
+    _libraries.clear()
+
+
+def _use_one_thread() -> None:
+    """A forked child has none of OpenMP's threads, and would wait for them for ever."""
+    global _forked
+    _forked = True
+    for library in _libraries.values():
+        library.c.ckpy_set_max_threads(1)
+
+
+os.register_at_fork(after_in_child=_use_one_thread)

@@ -1,0 +1,178 @@
+"""Plans of the C interface, and the thinnest way to run them."""
+
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import _records
+from ._binding import text
+from ._devices import HOST, Device
+from ._errors import ArgumentError, BuildError, Status
+from ._layout import alignment_of, dense_strides
+from ._library import Library, library_on
+from ._problem import Operand, Problem, described, rank
+from ._settings import host_setting, logger
+
+__all__ = [
+    "HOST",
+    "Device",
+    "NativePlan",
+    "Operand",
+    "PlanCache",
+    "Problem",
+    "alignment_of",
+    "dense_strides",
+    "host_setting",
+    "plan_for",
+]
+
+_Value = TypeVar("_Value")
+_caches: "weakref.WeakValueDictionary[int, PlanCache[Any]]" = weakref.WeakValueDictionary()
+
+
+class PlanCache(dict[Hashable, _Value]):
+    """A bounded dict of what holds plans. It is emptied when the choice of instance may change."""
+
+    def __init__(self, capacity: int = 2048) -> None:
+        super().__init__()
+        self._capacity = capacity
+        _caches[id(self)] = self
+
+    def put(self, key: Hashable, value: _Value) -> _Value:
+        if len(self) >= self._capacity:
+            # Dropping the older half now and then costs a hit nothing, as bookkeeping would.
+            for old in list(self)[: self._capacity // 2]:
+                self.pop(old, None)
+        self[key] = value
+        return value
+
+
+def forget_plans() -> None:
+    for cache in list(_caches.values()):
+        cache.clear()
+
+
+os.register_at_fork(after_in_child=forget_plans)
+
+
+class _HostWorkspace(threading.local):
+    """A host run ends before it returns, so one workspace serves all of a thread's runs."""
+
+    size = 0
+    address = 0
+
+    def grow(self, size: int) -> None:
+        self.memory = np.empty(size + 64, np.uint8)
+        self.address = (self.memory.__array_interface__["data"][0] + 63) & -64
+        self.size = size
+
+
+_host_workspace = _HostWorkspace()
+
+
+class NativePlan:
+    """A `ckpy_plan`."""
+
+    poisons = False  # Tests fill scratch memory with NaN, to catch reads of what was never written.
+
+    def __init__(
+        self, library: Library, device: Device, problem: Problem, handle: Any, instance: str | None
+    ) -> None:
+        c = library.c
+        self.library = library
+        self._handle = library.ffi.gc(_create(library, handle, instance), c.ckpy_plan_destroy)
+        self.instance = text(c.ckpy_plan_instance(self._handle))
+        self.workspace_size: int = c.ckpy_plan_workspace_size(self._handle)
+        self.bytes_moved: int = c.ckpy_plan_bytes_moved(self._handle)
+        self._borrows_workspace = device == HOST and self.workspace_size > 0
+        self._run = c.ckpy_plan_run_with_scalars
+        places = {library.constant(o.role): n for n, o in enumerate(problem.operands)}
+        self._role_count = max(places) + 1
+        # The absent roles pick the 0 that `run` appends.
+        self._by_role = itemgetter(*(places.get(role, -1) for role in range(self._role_count)))
+
+    def run(
+        self, addresses: Sequence[int], scalars: Sequence[float], workspace: int, stream: int
+    ) -> None:
+        """`addresses` follow the problem's operands, and `scalars` follow `ckpy_scalar`.
+
+        On the host, a `workspace` of 0 borrows the thread's own.
+        """
+        if self._borrows_workspace and not workspace:
+            if _host_workspace.size < self.workspace_size:
+                _host_workspace.grow(self.workspace_size)
+            if self.poisons:
+                _host_workspace.memory[: self.workspace_size + 64] = 0xFF
+            workspace = _host_workspace.address
+        status = self._run(
+            self._handle,
+            self._by_role((*addresses, 0)),
+            self._role_count,
+            scalars,
+            len(scalars),
+            workspace,
+            self.workspace_size,
+            stream,
+        )
+        if status:
+            raise self.library.error(status)
+
+    def benchmark(self) -> float:
+        """The median seconds of a run, on scratch buffers."""
+        seconds = self.library.ffi.new("double*")
+        self.library.call(self.library.c.ckpy_plan_benchmark, self._handle, seconds)
+        return float(seconds[0])
+
+
+def _create(library: Library, handle: Any, instance: str | None) -> Any:
+    if instance is not None and not (isinstance(instance, str) and instance.isidentifier()):
+        raise ArgumentError(
+            f"instance is {instance!r}; it must be a name that ck_py.instances lists, or None",
+            Status.UNKNOWN_INSTANCE,
+        )
+    created = library.ffi.new("ckpy_plan**")
+    name = library.ffi.NULL if instance is None else instance.encode()
+    try:
+        library.call(library.c.ckpy_plan_create, handle, name, created)
+    except ArgumentError as error:
+        if instance is None or error.status != Status.UNKNOWN_INSTANCE:
+            raise
+    else:
+        return created[0]
+    library.load_instance(instance)
+    library.call(library.c.ckpy_plan_create, handle, name, created)
+    return created[0]
+
+
+def plan_for(
+    device: Device, problem: Problem, instance: str | None = None, library: Library | None = None
+) -> NativePlan:
+    """A plan with the named instance, else with the tuned one, else with the heuristic's."""
+    library = library or library_on(device)
+    with described(library, device, problem) as handle:
+        plan = _tuned_plan(library, device, problem, handle) if instance is None else None
+        chooser = "tuning" if plan else "the heuristic" if instance is None else "name"
+        plan = plan or NativePlan(library, device, problem, handle, instance)
+    shape = tuple(problem.operands[0].shape)
+    logger.info(
+        "%s of %s on %s: %s, by %s", problem.operation, shape, device, plan.instance, chooser
+    )
+    return plan
+
+
+def _tuned_plan(
+    library: Library, device: Device, problem: Problem, handle: Any
+) -> NativePlan | None:
+    winner = _records.load() and _records.winner(library, device, rank(library, handle).key)
+    if not winner:
+        return None
+    try:
+        return NativePlan(library, device, problem, handle, winner)
+    except (ArgumentError, BuildError) as error:
+        logger.warning("the tuned instance %s cannot be used, and is ignored: %s", winner, error)
+        return None

@@ -1,0 +1,26 @@
+"""Reads text files as editors of every system save them."""
+
+import codecs
+import sys
+
+from ._errors import ArgumentError
+
+
+def read_text(path: str, most_bytes: int) -> str:
+    """The text, without a byte-order mark and with plain line ends. `-` is standard input."""
+    try:
+        if path == "-":
+            content = sys.stdin.buffer.read(most_bytes + 1)
+        else:
+            with open(path, "rb") as file:
+                content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror}") from None
+    if len(content) > most_bytes:
+        raise ArgumentError(f"{path}: it is larger than the limit, {most_bytes >> 20} MiB")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", "replace")
+    else:
+        # Bytes that are no UTF-8 survive, as they do in file names.
+        text = content.decode("utf-8-sig", "surrogateescape")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
