@@ -1,0 +1,84 @@
+"""Options, markers and fixtures for the whole suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import backends  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ck_py")
+    group.addoption(
+        "--backend",
+        action="append",
+        choices=backends.BACKENDS,
+        help="run the kernel tests on this backend; may be repeated (default: all of them)",
+    )
+    group.addoption(
+        "--small-shapes",
+        action="store_true",
+        help="test instances on few, small shapes, each tensor in an allocation of its own: "
+        "for compute-sanitizer and ASan",
+    )
+    group.addoption("--huge", action="store_true", help="also run the tests that need gigabytes")
+
+
+def pytest_configure(config):
+    for marker in (
+        "gpu: needs a GPU, and PyTorch or CuPy built for it",
+        "hip: needs hipcc, but no GPU",
+        "huge: needs gigabytes of memory; runs with --huge or -m huge",
+    ):
+        config.addinivalue_line("markers", marker)
+    if config.getoption("small_shapes"):
+        # A pool would hide an overrun from the sanitizer.
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test that takes `backend` on each one, unless it or its module lists its own."""
+    listed = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    chooses = hasattr(metafunc.module, "pytest_generate_tests") or any(
+        "backend" in names for names in listed
+    )
+    if "backend" in metafunc.fixturenames and not chooses:
+        metafunc.parametrize("backend", backends.parameters(metafunc.config), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("huge") or "huge" in config.getoption("markexpr"):
+        return
+    for item in items:
+        if item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.skip(reason="it needs gigabytes; pass --huge"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and backends.find("gpu") is None:
+        pytest.skip("neither PyTorch nor CuPy finds a GPU")
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Where the kernels run. Whatever ck_py allocates is poisoned first."""
+    from ck_py import _testing
+
+    chosen = backends.find(request.param)
+    if not chosen.is_gpu:
+        monkeypatch.setenv("CK_PY_HOST_TARGET", chosen.target)
+    _testing.poison(True)
+    yield chosen
+    _testing.poison(False)

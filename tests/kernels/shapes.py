@@ -1,0 +1,145 @@
+"""The shapes that try a tile's edges, as x[batch][outer][channels][inner]."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tests.support.data import laid_out
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Outer and inner are reduced. The outer axis holds `repeats` copies of the same data, which
+    makes a large problem with a small reference. `storage` is how x lies in memory."""
+
+    outer: int
+    channels: int
+    inner: int = 1
+    batch: int = 1
+    repeats: int = 1
+    storage: str = "dense"
+
+    @property
+    def sizes(self):
+        return self.batch, self.outer, self.channels, self.inner
+
+    @property
+    def elements(self):
+        return self.batch * self.outer * self.channels * self.inner * self.repeats
+
+    def store(self, values):
+        """Repeats an array of this shape's sizes, and lays it out."""
+        layout = {
+            "dense": {},
+            "shifted": {"offset": values.itemsize},
+            "gaps": {"steps": (2, 2, 1, 1)},
+            "scattered": {"order": (2, 0, 3, 1), "steps": (1, -1, 2, 3)},
+        }[self.storage]
+        return laid_out(np.tile(values, (1, self.repeats, 1, 1)), **layout)
+
+
+def shapes_for(instance, backend, small):
+    kernel, tile = instance.kernel, instance.tile
+    reduced, kept = (tile.threads[side] * tile.per_thread[side] for side in (0, 1))
+    blocks = backend.units * tile.blocks_per_unit
+    family = {"columns": _columns, "planes": _planes, "narrow": _narrow, "strided": _strided}
+    edges, others = family[tile.layout](reduced, kept, tile.vector, blocks)
+    if small:
+        others = [shape for shape in others if shape.elements <= 50_000]
+    elif kernel.operation.startswith("batchnorm"):
+        others += _beyond_the_chip(instance, backend)
+    shapes = [*edges, *others]
+    if kernel.operation != "reduce":
+        shapes = [shape for shape in shapes if shape.batch == 1]
+    return [shape for shape in dict.fromkeys(shapes) if min(shape.sizes) > 0]
+
+
+def _columns(rows, width, vector, blocks):
+    edges = [
+        Shape(rows, width),
+        Shape(rows - 1, width + vector),
+        Shape(rows + 1, max(width - vector, vector)),
+        Shape(2 * rows + 1, width + 1),
+        Shape(3, width - 1),
+        Shape(1, 2 * width),
+    ]
+    return edges, [
+        Shape(min(rows * width // vector * 5, 12_000) + 3, vector),  # split over blocks
+        Shape(9 * rows + 5, 3 * width // vector // 2 * vector + 2 * vector),
+        Shape(5, (2 * blocks + 1) * width + vector),  # several slabs a block
+        Shape(8 * (rows + 37), 3),  # narrow rows that fold into whole vectors
+        Shape(8 * rows + 3, 3),
+        Shape(16 * 131, 1),
+        Shape(rows + 1, 16, 49),  # tiny planes
+        Shape(7, 2 * width + vector, 4),
+        Shape(8, 5, 9),
+        Shape(rows + 2, 3 * vector, storage="shifted"),
+        Shape(rows + 1, width + vector, batch=3),
+        Shape(rows + 3, 2 * vector, batch=2, storage="gaps"),
+    ]
+
+
+def _planes(length, planes, vector, blocks):
+    edges = [
+        Shape(1, planes + 1, length),
+        Shape(2, max(planes - 1, 2), max(length - vector, vector)),
+        Shape(3, max(planes, 2), length + vector),
+        Shape(1, 3, length - 1),
+        Shape(2, 2, length + 1),
+        Shape(length // (2 * vector) + 1, 3, 2 * vector),  # a tile spans many planes
+    ]
+    return edges, [
+        Shape(1, 1, max(5 * length, 40_000) + vector),  # split over blocks
+        Shape(11, 2, 56 * 56),
+        Shape(2, (2 * blocks + 1) * planes + 1, 8 * vector),  # several channels a block
+        Shape(9, 5, 49),  # small and odd planes
+        Shape(6, 7, 196),
+        Shape(3, 4, 27 * 27),
+        Shape(5, 9, 3),
+        Shape(2, 3, length // 2 + vector, storage="shifted"),
+        Shape(3, planes + 1, 16 * vector, batch=3),
+        Shape(3, 2, 32 * vector, batch=2, storage="gaps"),
+    ]
+
+
+def _narrow(longest, rows, vector, blocks):
+    edges = [
+        Shape(1, rows, longest),
+        Shape(1, rows + 1, longest - 1),
+        Shape(1, rows - 1, 3),
+        Shape(1, 2 * rows + 3, 2),
+        Shape(1, rows, longest + 1),
+        Shape(1, 2, longest),
+    ]
+    return edges, [
+        Shape(1, (2 * blocks + 1) * rows + 5, 3),
+        Shape(1, 3 * rows + 1, longest // 2 + 1),
+        Shape(1, rows + 7, 3, storage="shifted"),
+    ]
+
+
+def _strided(reduced, kept, vector, blocks):
+    edges = [
+        Shape(reduced, kept),
+        Shape(reduced - 1, kept + 1, storage="scattered"),
+        Shape(reduced + 1, max(kept - 1, 2), storage="shifted"),
+        Shape(5, 3, 7, storage="scattered"),
+        Shape(1, 2),
+        Shape(3, 5, 4, storage="gaps"),
+    ]
+    return edges, [
+        Shape(41, 2, 101),  # split over blocks
+        Shape(2, (blocks + 1) * kept + 1),
+        Shape(4, 6, 5, batch=3, storage="scattered"),
+    ]
+
+
+def _beyond_the_chip(instance, backend):
+    """For a tile that holds: more than fits, and about half as much."""
+    tile = instance.tile
+    if not tile.holds:
+        return []
+    width = tile.threads[1] * tile.per_thread[1]
+    shape = Shape(37, width + tile.vector) if tile.layout == "columns" else Shape(1, 2, 37 * 56)
+    fitting = backend.on_chip_bytes // (shape.elements * instance.kernel.held_item_bytes)
+    return [replace(shape, repeats=int(fitting * share) + 1) for share in (0.4, 1.3)]

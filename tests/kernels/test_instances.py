@@ -1,0 +1,93 @@
+"""Every instance of the catalog, called by name on the shapes that try its tile.
+
+Outputs and the workspace start poisoned and lie between guard bands. Each call runs twice, under
+different poisons, and must give the same bits.
+"""
+
+from contextlib import contextmanager
+
+import pytest
+
+import ck_py as ck
+from generator import catalog
+from tests.support import backends
+
+from .shapes import shapes_for
+from .trials import checksum_trial, trial_for
+
+LEAST_SHAPES_RUN = 4
+
+
+def pytest_generate_tests(metafunc):
+    cases = []
+    for name in backends.chosen(metafunc.config):
+        found = backends.find(name)
+        marks = backends.marks(name)
+        if found is None:
+            cases.append(pytest.param(name, None, id=name, marks=marks))
+            continue
+        for instance in catalog(found.target):
+            cases.append(pytest.param(name, instance, id=f"{name}-{instance.name}", marks=marks))
+    metafunc.parametrize(("backend", "instance"), cases, indirect=["backend"])
+
+
+def test_instance(backend, instance, pytestconfig):
+    small = pytestconfig.getoption("small_shapes")
+    if instance.kernel.operation == "checksum":
+        _try_checksum(backend, instance, small)
+        return
+
+    turn, refusals = 0, []
+    for shape in shapes_for(instance, backend, small):
+        # Turn 0 is the plainest use, for an instance that refuses an option and not the shape.
+        for attempt in dict.fromkeys((turn, 0)):
+            trial = trial_for(instance.kernel, shape, attempt)
+            with _noting(f"{shape}, turn {attempt}", trial.call):
+                refusal = _try(backend, instance, trial, small)
+            if refusal is None:
+                turn += 1
+                break
+        else:
+            refusals.append(f"{shape}: {refusal}")
+    listed = "\n".join(refusals)
+    assert turn >= LEAST_SHAPES_RUN, f"it ran on {turn} shapes, and refused\n{listed}"
+    assert instance.tile.layout != "strided" or not refusals, f"it must take any shape:\n{listed}"
+
+
+def _try_checksum(backend, instance, small):
+    tile = instance.tile.threads[0] * instance.tile.per_thread[0]
+    sizes = [0, 1, 3, 4, 5, 15, 16, 17, 35, tile - 1, tile, tile + 1, 3 * tile + 22]
+    if not small:
+        sizes += [(2 * backend.units * instance.tile.blocks_per_unit + 1) * tile + 7, 300_001]
+    for turn, size in enumerate(sizes):
+        for offset in {turn % 4, (5 * turn + 3) % 16}:
+            trial = checksum_trial(size, offset, (0, 5, 2**32 - 2)[turn % 3])
+            with _noting(f"{size} bytes at offset {offset}", trial.call):
+                assert _try(backend, instance, trial, small) is None
+
+
+def _try(backend, instance, trial, small):
+    """Runs and checks the trial, or else returns why the instance refuses it."""
+    try:
+        plan = trial.call.plan(backend, instance.name)
+    except ck.Error as error:
+        if error.status != ck.Status.INSTANCE_REFUSED:
+            raise
+        return str(error)
+    assert plan.instance == instance.name
+    if small:
+        trial.check(trial.call.run(backend, plan, apart=True))
+    else:
+        # Values first: a wrong one says more than a difference between runs does.
+        trial.check(first := trial.call.run(backend, plan))
+        trial.call.assert_repeats(backend, plan, first)
+    return None
+
+
+@contextmanager
+def _noting(case, call):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"{case}: {call}")
+        raise

@@ -1,0 +1,275 @@
+"""For any kernel and shape: a call that runs on that kernel, and what it should give.
+
+A kernel serves several operations and options. Each `turn` takes the next of them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.support import data, reference
+from tests.support.activations import OTHER_ACTIVATIONS, RELU
+from tests.support.dtypes import BOOL, DTYPES, I32, I64, U8, is_float, reduced_dtype, sum_dtype
+from tests.support.guarded import Call
+from tests.support.tolerance import Expected, assert_matches
+
+from .shapes import Shape
+
+_CHANNEL_AXIS, _REDUCED_AXES = 2, (1, 3)
+_REDUCTIONS = ("sum", "prod", "mean", "min", "max", "absmax", "norm1", "norm2", "sum_squares")
+
+
+@dataclass
+class Trial:
+    call: Call
+    expected: dict
+    shape: Shape | None = None
+
+    def check(self, results):
+        assert results.keys() == self.expected.keys()
+        for role, expected in self.expected.items():
+            if role == "mask":
+                self._check_mask(results[role], expected)
+            elif role in ("y", "dx", "dresidual") and self.shape and self.shape.repeats > 1:
+                for index, copy in self._distinct_copies(results[role]):
+                    assert_matches(copy, expected, f"{role}, in repeat {index},")
+            else:
+                assert_matches(results[role], expected, role)
+
+    def _distinct_copies(self, array):
+        copies = array.reshape(self.shape.repeats, *self.shape.sizes)
+        bits = copies.view(f"u{array.itemsize}").reshape(len(copies), -1)
+        differing = np.flatnonzero((bits != bits[0]).any(axis=1))
+        return [(index, copies[index]) for index in (0, *differing)]
+
+    def _check_mask(self, mask, before):
+        x = self.call.inputs["x"]
+        bits = np.unpackbits(mask, count=x.size, bitorder="little").view(bool)
+        passes = _in_memory_order(self.shape.store(before.value > 0), x)
+        certain = _in_memory_order(self.shape.store(~RELU.near_a_kink(before)), x)
+        wrong = np.flatnonzero((bits != passes) & certain)
+        assert not len(wrong), f"{len(wrong)} bits of the mask are wrong, from bit {wrong[0]} on"
+
+
+def _in_memory_order(values, x):
+    return values.transpose(np.argsort([-abs(step) for step in x.strides], kind="stable")).ravel()
+
+
+def _pick(turn, *choices):
+    return choices[turn % len(choices)]
+
+
+def trial_for(kernel, shape, turn):
+    rng = data.generator_for(kernel.name, shape, turn)
+    if kernel.operation == "reduce":
+        return _reduction(kernel, shape, turn, rng)
+    if kernel.operation == "l1_bwd":
+        return _l1_backward(kernel, shape, turn, rng)
+    layer = _Layer(kernel, shape, turn, rng)
+    return getattr(layer, kernel.operation.removeprefix("batchnorm_"))()
+
+
+class _Layer:
+    """A batchnorm's inputs, from which each of its passes makes a trial."""
+
+    def __init__(self, kernel, shape, turn, rng):
+        self.kernel, self.shape, self.turn, self.rng = kernel, shape, turn, rng
+        self.dtype = DTYPES[kernel.dtype]
+        self.sums = sum_dtype(self.dtype)
+        self.x = data.features(rng, shape.sizes, self.dtype, (_CHANNEL_AXIS,))
+        self.activation = {
+            "relu": RELU,
+            "add": RELU if kernel.operation == "batchnorm_bwd" else _pick(turn, RELU, RELU, None),
+            "act": _pick(turn + shape.channels, *OTHER_ACTIVATIONS),
+        }.get(kernel.variant)
+        self.call = Call(
+            "",
+            {"x": shape.store(self.x)},
+            {},
+            axes=(_CHANNEL_AXIS,),
+            activation=self.activation,
+            scalars={"epsilon": _pick(turn, 1e-5, 0.125), "momentum": 0.25},
+        )
+        self.parameter_dtype = _pick(turn, self.sums, self.sums, self.dtype)
+        for role in _pick(turn, *[("scale", "bias")] * 4, ("scale",), ("bias",), ()):
+            self._give(role, data.noise, self.parameter_dtype)
+
+    def _give(self, role, draw, dtype):
+        self.call.inputs[role] = draw(self.rng, self.shape.channels, dtype)
+        return self.call.inputs[role]
+
+    def _take(self, *roles):
+        self.call.outputs |= {role: np.empty(self.shape.channels, self.sums) for role in roles}
+
+    def _take_like(self, role, source, in_place=False):
+        if in_place:
+            self.call.aliases[role] = source
+        else:
+            self.call.outputs[role] = self.call.inputs[source]
+
+    def _reference(self, **given):
+        return reference.Batchnorm(
+            self.x,
+            self.call.inputs.get("scale"),
+            self.call.inputs.get("bias"),
+            axis=_CHANNEL_AXIS,
+            epsilon=self.call.scalars["epsilon"],
+            repeats=self.shape.repeats,
+            **given,
+        )
+
+    def _given_statistics(self):
+        spread = _pick(self.turn // 2, "inv_std", "var")
+        return {
+            "mean": self._give("mean", data.noise, self.sums),
+            spread: self._give(spread, data.positive, self.sums),
+        }
+
+    def _normalize(self, **statistics):
+        """The reference, and what is expected of y and the mask."""
+        residual = None
+        if self.kernel.variant == "add":
+            residual = data.noise(self.rng, self.shape.sizes, self.dtype)
+            self.call.inputs["residual"] = self.shape.store(residual)
+        layer = self._reference(residual=residual, **statistics)
+        self._take_like("y", "x", in_place=self.turn % 4 == 3)
+        expected = {"y": layer.y(self.activation)}
+        if residual is not None and self.activation:
+            self.call.outputs["mask"] = np.empty(-(-self.shape.elements // 8), U8)
+            expected["mask"] = layer.before_activation()
+        return layer, expected
+
+    def _returned_statistics(self, layer):
+        self._take("mean", "inv_std")
+        return {"mean": layer.channels(layer.mean), "inv_std": layer.channels(layer.inv_std)}
+
+    def fwd(self):
+        self.call.operation = "batchnorm_forward"
+        layer, expected = self._normalize()
+        if self.turn % 6 != 5:
+            expected |= self._returned_statistics(layer)
+        if self.turn % 5 != 4:
+            unbiased = self.call.options["unbiased"] = self.turn % 2
+            mean = self._give("running_mean", data.noise, self.parameter_dtype)
+            var = self._give("running_var", data.positive, self.parameter_dtype)
+            updated = layer.running(mean, var, self.call.scalars["momentum"], unbiased)
+            for role, value in zip(("running_mean", "running_var"), updated, strict=True):
+                self._take_like(f"next_{role}", role, in_place=self.turn % 4 != 1)
+                expected[f"next_{role}"] = value
+        return Trial(self.call, expected, self.shape)
+
+    def infer(self):
+        if self.turn % 5 != 1:
+            self.call.operation = "batchnorm_infer"
+            return Trial(self.call, self._normalize(**self._given_statistics())[1], self.shape)
+        self.call.operation = "batchnorm_forward"
+        self.call.options["use_global_stats"] = 1
+        layer, expected = self._normalize(
+            mean=self._give("running_mean", data.noise, self.parameter_dtype),
+            var=self._give("running_var", data.positive, self.parameter_dtype),
+        )
+        return Trial(self.call, expected | self._returned_statistics(layer), self.shape)
+
+    def bwd(self):
+        self.call.operation = "batchnorm_backward"
+        layer = self._reference(**self._given_statistics())
+        frozen = self.call.options["use_global_stats"] = int(self.turn % 5 == 2)
+        dy = data.noise(self.rng, self.shape.sizes, DTYPES[self.kernel.gradient_dtype])
+        passes = None
+        if self.kernel.variant == "add":
+            passes = data.noise(self.rng, self.shape.sizes, BOOL)
+            bits = _in_memory_order(self.shape.store(passes), self.call.inputs["x"])
+            self.call.inputs["mask"] = np.packbits(bits, bitorder="little")
+        else:
+            dy = layer.off_the_kinks(dy, self.activation)
+        self.call.inputs["dy"] = self.shape.store(dy)
+        gradients = layer.backward(dy, self.activation, passes=passes, frozen=frozen)
+
+        if self.turn % 9 != 4:
+            self._take("dscale", "dbias")
+        if self.turn % 9 != 5:
+            self._take_like("dx", "dy", in_place=self.turn % 4 == 3)
+            if passes is not None:
+                self._take_like("dresidual", "dy")
+        roles = (*self.call.outputs, *self.call.aliases)
+        return Trial(self.call, {role: getattr(gradients, role) for role in roles}, self.shape)
+
+
+def _reduction_choices(kernel):
+    """Each (op, omit_nan, with_indices) that runs on the kernel."""
+    floats = is_float(DTYPES[kernel.dtype])
+    ops = {
+        "sum": ("sum", "norm1", "mean") if floats else ("mean",),
+        "nansum": ("sum", "mean", "norm1"),
+        "prod": ("prod",),
+        "squares": ("sum_squares", "norm2") if floats else ("norm2",),
+        "wrapping": ("sum", "prod", "norm1", "sum_squares"),
+        "extreme": ("max", "min", "absmax"),
+        "indexed": ("max", "min", "absmax"),
+    }[kernel.variant]
+    if kernel.variant == "indexed":
+        settings = [(False, True), (floats, True), (floats, False)]
+        return [(ops[(i + i // 3) % 3], *settings[i % 3]) for i in range(9)]
+    either = floats and kernel.variant in ("prod", "squares")
+    policies = (False, True) if either else (kernel.variant == "nansum",)
+    return [(op, omit_nan, False) for omit_nan in policies for op in ops]
+
+
+def _reduction(kernel, shape, turn, rng):
+    dtype = BOOL if kernel.dtype == "u8" and turn % 5 == 4 else DTYPES[kernel.dtype]
+    kept_shape = (shape.batch, 1, shape.channels, 1)
+    if kernel.variant == "moments":
+        if is_float(dtype):
+            x = data.features(rng, shape.sizes, dtype, (0, _CHANNEL_AXIS))
+        else:
+            x = data.noise(rng, shape.sizes, dtype)
+        outputs = {role: np.empty(kept_shape, sum_dtype(dtype)) for role in ("mean", "var")}
+        options = {"unbiased": turn % 2}
+        call = Call("moments", {"x": shape.store(x)}, outputs, _REDUCED_AXES, options=options)
+        return Trial(
+            call, dict(zip(outputs, reference.moments(x, _REDUCED_AXES, **options), strict=True))
+        )
+
+    op, omit_nan, with_indices = _pick(turn, *_reduction_choices(kernel))
+    nans = omit_nan or (is_float(dtype) and turn % 4 == 3)
+    x = data.reduction_input(rng, shape.sizes, dtype, op, _REDUCED_AXES, nans=nans)
+    # The rounding of a half-precision result would hide a lost element.
+    widens = is_float(dtype) and not with_indices and turn % 5 != 3
+    y = np.empty(kept_shape, sum_dtype(dtype) if widens else reduced_dtype(dtype, op))
+    options = {"reduction": _REDUCTIONS.index(op), "omit_nan": int(omit_nan)}
+    call = Call("reduce", {"x": shape.store(x)}, {"y": y}, _REDUCED_AXES, options=options)
+    if with_indices:
+        call.outputs["indices"] = np.empty(kept_shape, I64)
+        found = reference.reduce_with_indices(x, op, _REDUCED_AXES, omit_nan=omit_nan)
+        return Trial(call, dict(zip(call.outputs, found, strict=True)))
+    expected = reference.reduce(x, op, _REDUCED_AXES, omit_nan=omit_nan)
+    if is_float(y.dtype) and turn % 7 == 2:
+        y[...] = data.noise(rng, kept_shape, y.dtype)
+        call.scalars, call.updated = {"alpha": -0.75, "beta": 1.5}, ("y",)
+        expected = reference.blended(expected, old=y, **call.scalars)
+    return Trial(call, {"y": expected})
+
+
+def _l1_backward(kernel, shape, turn, rng):
+    x = data.noise(rng, shape.sizes, DTYPES[kernel.dtype])
+    x[rng.random(x.shape) < 0.1] = 0
+    x[rng.random(x.shape) < 0.05] = np.nan
+    call = Call("l1_norm_backward", {"x": shape.store(x)}, {})
+    if turn % 2:
+        call.inputs["dy"] = np.array([-2.5], x.dtype)
+    else:
+        call.scalars["dout"] = -2.5
+    if turn % 3 == 2:
+        call.aliases["dx"] = "x"
+    else:
+        call.outputs["dx"] = call.inputs["x"]
+    return Trial(call, {"dx": reference.l1_norm_backward(-2.5, x)})
+
+
+def checksum_trial(size, offset, start_word):
+    content = data.laid_out(data.noise(data.generator_for(size), size, U8), offset=offset)
+    call = Call(
+        "checksum", {"x": content}, {"y": np.empty(2, I32)}, scalars={"start_word": start_word}
+    )
+    bits = np.array(reference.checksum(content, start_word), np.uint32).view(I32)
+    return Trial(call, {"y": Expected(bits)})
