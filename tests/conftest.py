@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import backends  # noqa: E402
+from tests.support import backends, data  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -82,3 +82,16 @@ def backend(request, monkeypatch):
     _testing.poison(True)
     yield chosen
     _testing.poison(False)
+
+
+@pytest.fixture
+def api(backend):
+    from tests.support.api import Api
+
+    return Api(backend)
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name."""
+    return data.generator_for(request.node.originalname)

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-import ck_py as ck
 from generator import catalog
 from tests.support import backends
+from tests.support.guarded import RefusedError
 
 from .shapes import shapes_for
 from .trials import checksum_trial, trial_for
@@ -70,10 +70,8 @@ def _try(backend, instance, trial, small):
     """Runs and checks the trial, or else returns why the instance refuses it."""
     try:
         plan = trial.call.plan(backend, instance.name)
-    except ck.Error as error:
-        if error.status != ck.Status.INSTANCE_REFUSED:
-            raise
-        return str(error)
+    except RefusedError as refusal:
+        return str(refusal)
     assert plan.instance == instance.name
     if small:
         trial.check(trial.call.run(backend, plan, apart=True))

@@ -7,6 +7,7 @@ import numpy as np
 import ck_py as ck
 from ck_py._native import Operand, Problem, alignment_of, plan_for
 
+from .api import fused
 from .data import address_of, extent
 from .dtypes import NAMES
 from .tolerance import assert_identical
@@ -22,6 +23,10 @@ _SCALAR_DEFAULTS = {
     "dout": 1.0,
     "start_word": 0.0,
 }
+
+
+class RefusedError(Exception):
+    """The named instance cannot run the call."""
 
 
 @dataclass
@@ -52,18 +57,20 @@ class Call:
                 role == "y" and self.operation.startswith("batchnorm")
             ):
                 address_bits |= address_of(array)
-        fused = self.activation and ck.Activation(
-            self.activation.mode, **self.activation.parameters
-        )
         problem = Problem(
             self.operation,
             tuple(operands),
             **({} if self.axes is None else {"axes": self.axes}),
             options=tuple(self.options.items()),
-            activation=fused,
+            activation=fused(self.activation),
             alignment=alignment_of(address_bits),
         )
-        return plan_for(backend.device, problem, instance)
+        try:
+            return plan_for(backend.device, problem, instance)
+        except ck.Error as error:
+            if error.status == ck.Status.INSTANCE_REFUSED:
+                raise RefusedError(str(error)) from None
+            raise
 
     def run(self, backend, plan, *, poison=POISONS[0], apart=False):
         """The outputs by role, once it is checked that no other byte has changed.

@@ -132,9 +132,10 @@ class Batchnorm:
 
     def off_the_kinks(self, dy, activation):
         """`dy` with zeros wherever either side of a kink would be a right answer."""
-        if activation is not None:
+        near = activation and activation.near_a_kink(self.before_activation())
+        if np.any(near):
             dy = dy.copy(order="K")
-            dy[activation.near_a_kink(self.before_activation())] = 0
+            dy[near] = 0
         return dy
 
     @_quietly
