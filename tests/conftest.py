@@ -1,13 +1,13 @@
-"""Options, markers and fixtures for the whole suite."""
+"""Options and fixtures for the whole suite."""
 
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.support")
-
-from tests.support import backends, data  # noqa: E402
+from ck_py import _testing
+from tests.support import backends, data
+from tests.support.api import Api
 
 settings.register_profile(
     "seeded",
@@ -37,12 +37,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    for marker in (
-        "gpu: needs a GPU, and PyTorch or CuPy built for it",
-        "hip: needs hipcc, but no GPU",
-        "huge: needs gigabytes of memory; runs with --huge or -m huge",
-    ):
-        config.addinivalue_line("markers", marker)
     if config.getoption("small_shapes"):
         # A pool would hide an overrun from the sanitizer.
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -74,8 +68,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def backend(request, monkeypatch):
     """Where the kernels run. Whatever ck_py allocates is poisoned first."""
-    from ck_py import _testing
-
     chosen = backends.find(request.param)
     if not chosen.is_gpu:
         monkeypatch.setenv("CK_PY_HOST_TARGET", chosen.target)
@@ -86,8 +78,6 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def api(backend):
-    from tests.support.api import Api
-
     return Api(backend)
 
 

@@ -182,7 +182,9 @@ def test_an_empty_batch(api, rng, dtype, shape):
     assert_identical(running["running_var"], layer.var)
     zeros = Expected(np.zeros(shape[1]))
     for statistics in ({}, {"mean": forward.mean, "inv_std": forward.inv_std}):
-        backward = api.batchnorm_backward(layer.dy, layer.x, layer.scale, None, axis=1, **statistics)
+        backward = api.batchnorm_backward(
+            layer.dy, layer.x, layer.scale, None, axis=1, **statistics
+        )
         assert backward.dx.shape == shape
         assert_matches(backward.dscale, zeros, "dscale")
         assert_matches(backward.dbias, zeros, "dbias")

@@ -72,7 +72,9 @@ def test_one_miscounted_element_is_caught(rng, count, weight):
 def test_only_the_nearest_value_matches_an_exact_result():
     expected = Expected(np.full(3, 1.2))
     nearest = np.float16(1.2)
-    got = np.array([np.nextafter(nearest, F16.type(0)), nearest, np.nextafter(nearest, F16.type(2))])
+    got = np.array(
+        [np.nextafter(nearest, F16.type(0)), nearest, np.nextafter(nearest, F16.type(2))]
+    )
     assert mismatches(got, expected).tolist() == [True, False, True]
 
 

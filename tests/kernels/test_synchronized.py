@@ -11,7 +11,9 @@ from tests.support.layer import Layer
 from tests.support.tolerance import assert_matches
 
 pytestmark = [
-    pytest.mark.parametrize(("dtype", "activation"), [(F16, RELU), (F64, None)], ids=["f16", "f64"]),
+    pytest.mark.parametrize(
+        ("dtype", "activation"), [(F16, RELU), (F64, None)], ids=["f16", "f64"]
+    ),
     pytest.mark.parametrize("shape", [(400, 24), (4, 5, 136)], ids=str),
 ]
 
@@ -80,7 +82,9 @@ def test_backward(backend, rng, dtype, activation, shape):
     dy = expected.off_the_kinks(layer.dy, activation)
     gradients = expected.backward(dy, activation)
     shared = {"scale": layer.scale, "bias": layer.bias, "mean": layer.mean, "inv_std": layer.var}
-    ranks = [shared | {"x": x, "dy": dy} for x, dy in zip(_shards(layer.x), _shards(dy), strict=True)]
+    ranks = [
+        shared | {"x": x, "dy": dy} for x, dy in zip(_shards(layer.x), _shards(dy), strict=True)
+    ]
 
     def step(inputs, outputs):
         return Call("batchnorm_backward", inputs, outputs, (1,), activation=activation)

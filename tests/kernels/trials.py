@@ -16,7 +16,6 @@ from tests.support.tolerance import Expected, assert_matches
 from .shapes import Shape
 
 _CHANNEL_AXIS, _REDUCED_AXES = 2, (1, 3)
-_REDUCTIONS = ("sum", "prod", "mean", "min", "max", "absmax", "norm1", "norm2", "sum_squares")
 
 
 @dataclass
@@ -236,7 +235,7 @@ def _reduction(kernel, shape, turn, rng):
     # The rounding of a half-precision result would hide a lost element.
     widens = is_float(dtype) and not with_indices and turn % 5 != 3
     y = np.empty(kept_shape, sum_dtype(dtype) if widens else reduced_dtype(dtype, op))
-    options = {"reduction": _REDUCTIONS.index(op), "omit_nan": int(omit_nan)}
+    options = {"reduction": "average" if op == "mean" else op, "omit_nan": int(omit_nan)}
     call = Call("reduce", {"x": shape.store(x)}, {"y": y}, _REDUCED_AXES, options=options)
     if with_indices:
         call.outputs["indices"] = np.empty(kept_shape, I64)

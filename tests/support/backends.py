@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from ck_py._native import HOST, Device
 from generator import Target
 
 from .data import address_of, extent
@@ -25,16 +26,12 @@ def _memory_of(array):
 
 
 class Host:
-    is_gpu = False
+    is_gpu, device = False, HOST
 
     def __init__(self, target):
         self.name = self.target = target
         self.units = 4
         self.on_chip_bytes = self.units * 227 * 1024
-
-    @property
-    def device(self):
-        return importlib.import_module("ck_py._native").HOST
 
     def takes(self, array):
         return True
@@ -66,7 +63,7 @@ class _Gpu:
 
     @property
     def device(self):
-        return importlib.import_module("ck_py._native").Device(self.target.partition(":")[0], 0)
+        return Device(self.target.partition(":")[0], 0)
 
     def takes(self, array):
         return all(step % array.itemsize == 0 for step in (address_of(array), *array.strides))

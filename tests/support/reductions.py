@@ -21,7 +21,9 @@ def check_reduce(api, x, op, axis=None, *, keepdims=False, nan="propagate", dtyp
     axes = reference.as_axes(axis, x.ndim)
     got = api.reduce(x, op, axis, keepdims=keepdims, nan=nan, dtype=dtype)
     expected = reference.reduce(x, op, axes, omit_nan=nan == "omit")
-    _check(got, expected, reduced_dtype(x.dtype, op) if dtype is None else dtype, axes, keepdims, op)
+    _check(
+        got, expected, reduced_dtype(x.dtype, op) if dtype is None else dtype, axes, keepdims, op
+    )
     return got
 
 
