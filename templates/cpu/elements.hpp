@@ -1,0 +1,202 @@
+// Vectors to and from memory: any alignment, any element type, whole or only the first lanes.
+#pragma once
+
+#include "cpu/simd.hpp"
+
+namespace ckpy::cpu {
+
+template <class T>
+inline constexpr bool kIsHalf = kSame<T, f16> || kSame<T, bf16>;
+
+// Elements as they lie in memory, as many as V has lanes.
+template <class T, class V>
+using Stored = Like<std::conditional_t<kIsHalf<T>, uint16_t, T>, V>;
+
+template <class To, class From>
+CKPY_INLINE To convert(From from) {
+  [[maybe_unused]] constexpr auto is = [](auto source, auto result) {
+    return kSame<Lane<From>, decltype(source)> && kSame<Lane<To>, decltype(result)>;
+  };
+#if defined(CKPY_AVX512)
+  if constexpr (sizeof(To) == 64) {
+    if constexpr (is(uint16_t{}, uint32_t{})) return To(_mm512_cvtepu16_epi32(__m256i(from)));
+    if constexpr (is(f32{}, f64{})) return _mm512_cvtps_pd(from);
+    if constexpr (is(i32{}, f64{})) return _mm512_cvtepi32_pd(__m256i(from));
+    if constexpr (is(i32{}, i64{})) return To(_mm512_cvtepi32_epi64(__m256i(from)));
+    if constexpr (is(i8{}, i32{})) return To(_mm512_cvtepi8_epi32(__m128i(from)));
+    if constexpr (is(u8{}, i32{})) return To(_mm512_cvtepu8_epi32(__m128i(from)));
+  }
+  if constexpr (sizeof(From) == 64 && is(uint32_t{}, uint16_t{})) {
+    return To(_mm512_cvtepi32_epi16(__m512i(from)));
+  }
+#endif
+#if defined(__AVX2__) && defined(__x86_64__)
+  if constexpr (sizeof(To) == 32) {
+    if constexpr (is(uint16_t{}, uint32_t{})) return To(_mm256_cvtepu16_epi32(__m128i(from)));
+    if constexpr (is(f32{}, f64{})) return _mm256_cvtps_pd(from);
+    if constexpr (sizeof(Lane<From>) == 1 && sizeof(Lane<To>) == 4) {
+      const __m128i bytes = _mm_cvtsi64_si128(bit_cast<i64>(from));
+      return To(is(i8{}, i32{}) ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+    }
+  }
+#endif
+  if constexpr (sizeof(Lane<From>) == 1 && sizeof(Lane<To>) == 8) {
+    return convert<To>(convert<Like<i32, To>>(from));
+  } else {
+    return __builtin_convertvector(from, To);
+  }
+}
+
+template <class Halves>
+CKPY_INLINE Like<f32, Halves> widen_f16(Halves halves) {
+  using Floats = Like<f32, Halves>;
+  using Words = Like<uint32_t, Halves>;
+#if defined(CKPY_AVX512)
+  if constexpr (kLanes<Halves> == 16) return _mm512_cvtph_ps(__m256i(halves));
+#endif
+#if defined(__AVX2__) && defined(__F16C__)
+  if constexpr (kLanes<Halves> == 8) return _mm256_cvtph_ps(__m128i(halves));
+#endif
+  const Words bits = convert<Words>(halves), size = (bits & 0x7fff) << 13;
+  const Words subnormal = Words(Floats(size + (113u << 23)) - 0x1p-14f);
+  const Words finite = size < (1u << 23) ? subnormal : size + (112u << 23);
+  return Floats((bits & 0x8000) << 16 | (size >= (31u << 23) ? size | 0x7f800000u : finite));
+}
+
+template <class Floats>
+CKPY_INLINE Like<uint16_t, Floats> narrow_to_f16(Floats values) {
+  using Halves = Like<uint16_t, Floats>;
+  using Words = Like<uint32_t, Floats>;
+#if defined(CKPY_AVX512)
+  if constexpr (kLanes<Floats> == 16) return Halves(_mm512_maskz_cvtps_ph(0xffff, values, 0));
+#endif
+#if defined(__AVX2__) && defined(__F16C__)
+  if constexpr (kLanes<Floats> == 8) return Halves(_mm256_cvtps_ph(values, 0));
+#endif
+  // The cases of round_to_f16.
+  const Words size = Words(values) & 0x7fffffffu;
+  Words result = (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13;
+  result = size < 0x38800000u ? Words(Floats(size) + 0.5f) : result;
+  result = size >= 0x477ff000u ? broadcast<Words>(0x7c00u) : result;
+  result = size > 0x7f800000u ? broadcast<Words>(0x7e00u) : result;
+  return convert<Halves>(result | (Words(values) >> 16 & 0x8000u));
+}
+
+template <class Floats>
+CKPY_INLINE Like<uint16_t, Floats> narrow_to_bf16(Floats values) {
+  using Words = Like<uint32_t, Floats>;
+  const Words bits = Words(values), rounded = bits + 0x7fffu + (bits >> 16 & 1);
+  const Words result = values == values ? rounded : broadcast<Words>(0x7fc00000u);
+  return convert<Like<uint16_t, Floats>>(result >> 16);
+}
+
+template <class T, class V>
+CKPY_INLINE V widen_lanes(Stored<T, V> stored) {
+  if constexpr (kSame<T, f16>) {
+    return convert<V>(widen_f16(stored));
+  } else if constexpr (kSame<T, bf16>) {
+    return convert<V>(Like<f32, V>(convert<Like<uint32_t, V>>(stored) << 16));
+  } else {
+    return convert<V>(stored);
+  }
+}
+
+template <class T, class V>
+CKPY_INLINE Stored<T, V> narrow_lanes(V values) {
+  if constexpr (kSame<T, f16>) {
+    return narrow_to_f16(convert<Like<f32, V>>(values));
+  } else if constexpr (kSame<T, bf16>) {
+    return narrow_to_bf16(convert<Like<f32, V>>(values));
+  } else {
+    return convert<Stored<T, V>>(values);
+  }
+}
+
+// The lanes of a vector that are in use: this, or an int from 1 to all of them.
+struct Whole {};
+
+template <class Raw>
+CKPY_INLINE Raw load_raw(const char* address, Whole) {
+  Raw raw;
+  __builtin_memcpy(&raw, address, sizeof(Raw));
+  return raw;
+}
+
+template <class Raw>
+CKPY_INLINE void store_raw(char* address, Raw raw, Whole) {
+  __builtin_memcpy(address, &raw, sizeof(Raw));
+}
+
+// The other lanes are zero, and their memory is not touched.
+template <class Raw>
+CKPY_INLINE Raw load_raw(const char* address, int count) {
+#if defined(CKPY_AVX512)
+  const uint64_t bytes = ~uint64_t(0) >> (64 - count * sizeof(Lane<Raw>));
+  if constexpr (sizeof(Raw) == 64) {
+    return Raw(_mm512_maskz_loadu_epi8(bytes, address));
+  } else if constexpr (sizeof(Raw) == 32) {
+    return Raw(_mm256_maskz_loadu_epi8(__mmask32(bytes), address));
+  } else {
+    const __m128i low = _mm_maskz_loadu_epi8(__mmask16(bytes), address);
+    return load_raw<Raw>(reinterpret_cast<const char*>(&low), Whole{});
+  }
+#else
+#if defined(__AVX2__)
+  if constexpr (sizeof(Raw) == 32 && sizeof(Lane<Raw>) >= 4) {
+    const __m256i used = __m256i(lane_numbers<Raw>() < count);
+    return Raw(_mm256_maskload_ps(reinterpret_cast<const float*>(address), used));
+  }
+#endif
+  Raw raw{};
+  __builtin_memcpy(&raw, address, smaller(count * sizeof(Lane<Raw>), sizeof(Raw)));
+  return raw;
+#endif
+}
+
+template <class Raw>
+CKPY_INLINE void store_raw(char* address, Raw raw, int count) {
+#if defined(CKPY_AVX512)
+  const uint64_t bytes = ~uint64_t(0) >> (64 - count * sizeof(Lane<Raw>));
+  if constexpr (sizeof(Raw) == 64) return _mm512_mask_storeu_epi8(address, bytes, __m512i(raw));
+  if constexpr (sizeof(Raw) == 32) {
+    return _mm256_mask_storeu_epi8(address, __mmask32(bytes), __m256i(raw));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Raw) == 32 && sizeof(Lane<Raw>) >= 4) {
+    const __m256i used = __m256i(lane_numbers<Raw>() < count);
+    return _mm256_maskstore_ps(reinterpret_cast<float*>(address), used, __m256(raw));
+  }
+#endif
+  __builtin_memcpy(address, &raw, smaller(count * sizeof(Lane<Raw>), sizeof(Raw)));
+}
+
+template <class T, class V, class Count = Whole>
+CKPY_INLINE V load(const void* address, Count count = {}) {
+  return widen_lanes<T, V>(load_raw<Stored<T, V>>(static_cast<const char*>(address), count));
+}
+
+template <class T, class V, class Count = Whole>
+CKPY_INLINE void store(void* address, V values, Count count = {}) {
+  store_raw(static_cast<char*>(address), narrow_lanes<T>(values), count);
+}
+
+template <class V>
+CKPY_INLINE constexpr int lanes_in(Whole) {
+  return kLanes<V>;
+}
+
+template <class V>
+CKPY_INLINE int lanes_in(int count) {
+  return count;
+}
+
+// Calls `visit(offset, count)` for each vector of `length` elements.
+template <class V, class Visit>
+CKPY_INLINE void for_each_vector(int64_t length, Visit visit) {
+  int64_t offset = 0;
+  CKPY_NO_UNROLL
+  for (; offset + kLanes<V> <= length; offset += kLanes<V>) visit(offset, Whole{});
+  if (offset < length) visit(offset, int(length - offset));
+}
+
+}  // namespace ckpy::cpu

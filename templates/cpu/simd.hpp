@@ -1,0 +1,237 @@
+// SIMD on the compiler's own vector types. Intrinsics stand in only where it has no spelling for
+// an instruction, or GCC picks a poor one; the portable form follows each.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "common/numeric.hpp"
+
+#if defined(__AVX2__)
+// GCC 12 warns of the lanes that its own intrinsics leave undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+#define CKPY_AVX512 1
+#endif
+
+#define CKPY_LAMBDA __attribute__((always_inline))
+#define CKPY_OUT_OF_LINE __attribute__((noinline))
+
+namespace ckpy::cpu {
+
+#if defined(CKPY_AVX512)
+inline constexpr int kRegisterBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kRegisterBytes = 32;
+#else
+inline constexpr int kRegisterBytes = 16;
+#endif
+
+template <class T, int kCount>
+struct VectorType {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+
+template <class T, int kCount>
+using Vector = typename VectorType<T, kCount>::Type;
+
+// A tile's vector, cut down to the machine's: GCC compares wider ones lane by lane.
+template <class T, int kWidth>
+using Register = Vector<T, smaller<int>(kWidth, kRegisterBytes / sizeof(T))>;
+
+template <class V>
+using Lane = std::decay_t<decltype(std::declval<V>()[0])>;
+
+template <class V>
+inline constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
+
+// As many lanes as V has, of another type.
+template <class T, class V>
+using Like = Vector<T, kLanes<V>>;
+
+template <class V>
+using Integers = Like<std::conditional_t<sizeof(Lane<V>) == 8, i64, i32>, V>;
+
+template <class V>
+using EachLane = std::make_integer_sequence<int, kLanes<V>>;
+
+template <class V, int... kLane>
+CKPY_INLINE V broadcast(Lane<V> value, std::integer_sequence<int, kLane...>) {
+  return V{(void(kLane), value)...};
+}
+
+template <class V>
+CKPY_INLINE V broadcast(Lane<V> value) {
+  return broadcast<V>(value, EachLane<V>{});
+}
+
+template <class V, int... kLane>
+CKPY_INLINE Integers<V> lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Integers<V>{kLane...};
+}
+
+template <class V>
+CKPY_INLINE Integers<V> lane_numbers() {
+  return lane_numbers<V>(EachLane<V>{});
+}
+
+template <class V>
+CKPY_INLINE Integers<V> lane_bits() {
+  return broadcast<Integers<V>>(1) << lane_numbers<V>();
+}
+
+template <int kStart, class V, int... kLane>
+CKPY_INLINE V every_second(V a, V b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane + kStart)...);
+}
+
+// The even or odd lanes of a, then those of b.
+template <int kStart, class V>
+CKPY_INLINE V every_second(V a, V b) {
+  return every_second<kStart>(a, b, EachLane<V>{});
+}
+
+// Indices wrap around.
+template <class V>
+CKPY_INLINE V permute(V values, Integers<V> from) {
+#if defined(__clang__)
+  V result;
+  for (int lane = 0; lane < kLanes<V>; ++lane) result[lane] = values[from[lane] & (kLanes<V> - 1)];
+  return result;
+#else
+  return __builtin_shuffle(values, from);
+#endif
+}
+
+// In every lane.
+template <class V>
+CKPY_INLINE V sum_of_lanes(V values) {
+  CKPY_UNROLL
+  for (int step = 1; step < kLanes<V>; step *= 2) {
+    values += permute(values, lane_numbers<V>() ^ step);
+  }
+  return values;
+}
+
+template <class V>
+CKPY_INLINE V with_bits(V values, Integers<V> kept, Integers<V> flipped = Integers<V>{}) {
+  return V((Integers<V>(values) & kept) ^ flipped);
+}
+
+template <class V>
+CKPY_INLINE Integers<V> sign_bits() {
+  return Integers<V>(broadcast<V>(-0.0));
+}
+
+// Fused wherever the machine can, and never at the optimiser's whim: backward must get forward's
+// pre-activation to the last bit.
+template <class V>
+CKPY_INLINE V multiply_add(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool kSingle = kSame<Lane<V>, f32>;
+#if defined(CKPY_AVX512)
+  if constexpr (sizeof(V) == 64 && kSingle) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (sizeof(V) == 64 && !kSingle) return _mm512_fmadd_pd(a, b, c);
+#endif
+#if defined(__AVX2__) && defined(__FMA__)
+  if constexpr (sizeof(V) == 32 && kSingle) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (sizeof(V) == 32 && !kSingle) return _mm256_fmadd_pd(a, b, c);
+#endif
+#if defined(__FMA__) || defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+  CKPY_UNROLL
+  for (int lane = 0; lane < kLanes<V>; ++lane) c[lane] = fma(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// b where either is NaN.
+template <class V>
+CKPY_INLINE V larger_lanes(V a, V b) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<V, Vector<f32, 16>>) return _mm512_max_ps(a, b);
+  if constexpr (kSame<V, Vector<f64, 8>>) return _mm512_max_pd(a, b);
+#endif
+#if defined(__AVX2__)
+  if constexpr (kSame<V, Vector<f32, 8>>) return _mm256_max_ps(a, b);
+  if constexpr (kSame<V, Vector<f64, 4>>) return _mm256_max_pd(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+// The lanes where !(a <= b) and `number` is no NaN, in a form that `choose` takes.
+template <class V>
+CKPY_INLINE auto beating_lanes(V a, V b, V number) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<V, Vector<f32, 16>>) {
+    const __mmask16 numbers = _mm512_cmp_ps_mask(number, number, _CMP_ORD_Q);
+    return _mm512_mask_cmp_ps_mask(numbers, a, b, _CMP_NLE_UQ);
+  } else
+#endif
+    return ~(a <= b) & (number == number);
+}
+
+template <class Lanes, class V>
+CKPY_INLINE V choose(Lanes lanes, V yes, V no) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<Lanes, __mmask16>) {
+    return _mm512_mask_blend_ps(lanes, no, yes);
+  } else
+#endif
+    return lanes ? yes : no;
+}
+
+// Bit k is set unless lane k is at most 0.
+template <class V>
+CKPY_INLINE uint32_t positive_bits(V x) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<V, Vector<f32, 16>>) return _mm512_cmp_ps_mask(x, V{}, _CMP_NLE_UQ);
+  if constexpr (kSame<V, Vector<f64, 8>>) return _mm512_cmp_pd_mask(x, V{}, _CMP_NLE_UQ);
+#endif
+#if defined(__AVX2__)
+  if constexpr (kSame<V, Vector<f32, 8>>) return _mm256_movemask_ps(V(~(x <= 0)));
+  if constexpr (kSame<V, Vector<f64, 4>>) return _mm256_movemask_pd(V(~(x <= 0)));
+#endif
+  const Integers<V> weights = ~(x <= 0) & lane_bits<V>();
+  return uint32_t(sum_of_lanes(weights)[0]);
+}
+
+// Zeroes the lanes whose bit is clear.
+template <class V>
+CKPY_INLINE V where_set(uint32_t bits, V x) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<V, Vector<f32, 16>>) return _mm512_maskz_mov_ps(__mmask16(bits), x);
+  if constexpr (kSame<V, Vector<f64, 8>>) return _mm512_maskz_mov_pd(__mmask8(bits), x);
+#endif
+  const Integers<V> own = broadcast<Integers<V>>(bits & 0xffff) & lane_bits<V>();
+  return own != 0 ? x : V{};
+}
+
+// A few vectors that travel together: the fields of a run, or a channel's coefficients.
+template <class V, int kCount>
+struct Fields {
+  static constexpr int kSize = kCount;
+  V field[kCount];
+
+  CKPY_INLINE V& operator[](int index) { return field[index]; }
+  CKPY_INLINE const V& operator[](int index) const { return field[index]; }
+
+  template <class Make>
+  CKPY_INLINE static Fields from(Make make) {
+    return from(make, std::make_integer_sequence<int, kCount>{});
+  }
+
+  template <class Make, int... kIndex>
+  CKPY_INLINE static Fields from(Make make, std::integer_sequence<int, kIndex...>) {
+    return {{make(kIndex)...}};
+  }
+};
+
+}  // namespace ckpy::cpu
