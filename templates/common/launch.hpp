@@ -25,7 +25,8 @@ struct Form {
 
 // Any problem, as nested loops in x's memory order, outermost first. Strides count bytes, and a
 // per-channel tensor has stride 0 along the reduced loops. Channels are numbered row-major over the
-// kept loops, reduction indices over the reduced loops, and mask bits over them all.
+// kept loops, reduction indices over the reduced loops, and mask bits over them all: the strides of
+// CKPY_MASK count bits.
 struct Nest {
   struct Loop {
     int64_t size;

@@ -84,6 +84,14 @@ CKPY_INLINE constexpr T round_up(T value, T step) {
   return ceil_div(value, step) * step;
 }
 
+CKPY_INLINE constexpr int64_t greatest_common_divisor(int64_t a, int64_t b) {
+  while (b != 0) {
+    const int64_t rest = a % b;
+    a = b, b = rest;
+  }
+  return a;
+}
+
 // For non-negative operands. 64-bit division is several times slower, and seldom needed.
 CKPY_INLINE int64_t divide(int64_t value, int64_t by) {
   return ((value | by) >> 32) == 0 ? int64_t(uint32_t(value) / uint32_t(by)) : value / by;

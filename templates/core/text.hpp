@@ -1,4 +1,4 @@
-// Messages in fixed buffers: a run must not allocate, even to refuse.
+// Text in a fixed buffer: <string> would double the time that the core takes to compile.
 #pragma once
 
 #include <ckpy/ckpy.h>

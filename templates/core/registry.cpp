@@ -1,0 +1,134 @@
+#include "core/registry.hpp"
+
+#include <dlfcn.h>
+
+#include <atomic>
+
+#include "core/generated.hpp"
+
+namespace ckpy {
+namespace {
+
+// A list that only grows, at its head: readers take no lock, so a fork cannot strand one.
+struct LoadedModules {
+  const Module* const* modules;
+  const LoadedModules* next;
+};
+
+std::atomic<const LoadedModules*>& loaded() {
+  static const LoadedModules linked{linked_modules(), nullptr};
+  static std::atomic<const LoadedModules*> head{&linked};
+  return head;
+}
+
+// Stops when `visit` returns true.
+template <class Visit>
+void each_module(Visit visit) {
+  for (const LoadedModules* entry = loaded(); entry; entry = entry->next) {
+    for (const Module* const* module = entry->modules; *module; ++module) {
+      if (visit(**module)) return;
+    }
+  }
+}
+
+bool in_catalog(const char* name) {
+  for (int index = 0; index < kCatalogSize; ++index) {
+    if (strcmp(kCatalog[index].name, name) == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void load_module(const char* path) {
+  void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  if (!handle) fail(CKPY_BUILD_FAILED, "could not load a module: %s", dlerror());
+  const auto list = reinterpret_cast<const Module* const* (*)()>(dlsym(handle, "ckpy_modules"));
+  if (!list) fail(CKPY_BUILD_FAILED, "%s is not a ck_py module", path);
+  const Module* const* modules = list();
+  for (const Module* const* module = modules; *module; ++module) {
+    if (strcmp((*module)->target, kTarget) != 0) {
+      fail(CKPY_BUILD_FAILED, "%s is built for %s, and this library for %s", path,
+           (*module)->target, kTarget);
+    }
+  }
+  for (const LoadedModules* entry = loaded(); entry; entry = entry->next) {
+    if (entry->modules == modules) return;
+  }
+  auto* entry = new LoadedModules{modules, loaded()};
+  while (!loaded().compare_exchange_weak(entry->next, entry)) {
+  }
+}
+
+const InstanceCode* find_code(const char* name) {
+  const InstanceCode* found = nullptr;
+  each_module([&](const Module& module) {
+    for (int index = 0; index < module.instance_count && !found; ++index) {
+      if (strcmp(module.instances[index].spec.name, name) == 0) found = &module.instances[index];
+    }
+    return found != nullptr;
+  });
+  return found;
+}
+
+void demand_module(const char* module) {
+  missing_module = Text().add("%s", module);
+  fail(CKPY_MODULE_MISSING, "the module %s is not loaded", module);
+}
+
+std::vector<const InstanceSpec*> further_instances(const char* kernel) {
+  std::vector<const InstanceSpec*> specs;
+  each_module([&](const Module& module) {
+    for (int index = 0; index < module.instance_count; ++index) {
+      const InstanceCode& code = module.instances[index];
+      if (strcmp(code.spec.kernel, kernel) != 0 || in_catalog(code.spec.name)) continue;
+      if (find_code(code.spec.name) == &code) specs.push_back(&code.spec);  // once each
+    }
+    return false;
+  });
+  return specs;
+}
+
+const Runtime& device_calls() {
+  static std::atomic<const Runtime*> found{nullptr};
+  if (!found) {
+    each_module([](const Module& module) {
+      if (module.runtime) found = module.runtime;
+      return module.runtime != nullptr;
+    });
+  }
+  if (!found) demand_module("runtime");
+  return *found;
+}
+
+int32_t resolve_device(int32_t device) {
+  int32_t count = 0;
+  check_device(device_calls().device_count(&count), "count the devices");
+  if (count == 0) fail(CKPY_DEVICE_ERROR, "there is no device for %s", kTarget);
+  if (device == CKPY_CURRENT_DEVICE) check_device(device_calls().get_device(&device), "find a device");
+  CKPY_REQUIRE(device >= 0 && device < count, "device is %d; it must be from 0 to %d", device,
+               count - 1);
+  return device;
+}
+
+ckpy_device device_properties(int32_t device) {
+  ckpy_device properties{};
+  properties.struct_size = sizeof(properties);
+  check_device(device_calls().query(device, &properties), "read the device's properties");
+  return properties;
+}
+
+DeviceScope::DeviceScope(int32_t device) {
+  if (on_host()) return;
+  int32_t current = 0;
+  check_device(device_calls().get_device(&current), "find the current device");
+  if (current == device) return;
+  check_device(device_calls().set_device(device), "select the device");
+  previous_ = current;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) device_calls().set_device(previous_);
+}
+
+}  // namespace ckpy
