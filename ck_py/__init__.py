@@ -1,6 +1,6 @@
 """Generated batchnorm, reduction and checksum kernels for AMD, NVIDIA and any CPU."""
 
-from . import generator
+from . import generator, plans
 from ._activation import Activation
 from ._batchnorm import (
     BatchnormBackwardResult,
@@ -51,6 +51,7 @@ __all__ = [
     "l1_norm_backward",
     "load_instances",
     "moments",
+    "plans",
     "profile",
     "reduce",
     "reduce_with_indices",

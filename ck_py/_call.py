@@ -50,6 +50,7 @@ class Call:
         self.written: list[tuple[int, Adapter]] = []
         self.allocators: list[Callable[[], Any]] = []
         self.results: list[int | None] = []
+        self.argument_names: dict[str, str] = {}  # of the roles that the caller knows otherwise
 
     def has(self, name: str) -> bool:
         return name in self._layouts
@@ -83,6 +84,8 @@ class Call:
             raise NeedsConversionError
         self.operands.append(Operand(role, layout.dtype, layout.shape, layout.byte_strides))
         self.slots.append(self._names.index(name))
+        if role != name:
+            self.argument_names[role] = name
         if writes:
             self.written.append((self.slots[-1], self._adapters[name]))
 
@@ -101,6 +104,7 @@ class Call:
         self, role: str, dtype: str, shape: tuple[int, ...], like: Sequence[int]
     ) -> None:
         if not self.has("out"):
+            self.argument_names[role] = "the result"
             self.result(role, dtype, shape, like)
             return
         out = self._layouts["out"]

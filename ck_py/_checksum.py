@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import ADAPTERS, UnusableError, adapted, copy_bytes, stream_for
+from ._arrays import ADAPTERS, UnusableError, as_array, copy_bytes, stream_for
 from ._arrays.ndarray import address_of
 from ._call import Call, Operation
 from ._dispatch import execute
@@ -40,14 +40,17 @@ def checksum(
     """
     if isinstance(start_word, bool) or not hasattr(start_word, "__index__") or start_word < 0:
         raise ArgumentError(f"start_word is {start_word!r}; it must be a whole number, 0 or more")
-    array = _as_array(data, stream)
+    queue = stream_for(data, stream)
+    try:
+        array = as_array(data, queue)
+    except UnusableError as error:
+        raise ArgumentError(f"data {error}; a buffer such as bytes will also do") from None
     scalars = (0.0, 0.0, 1.0, 0.0, 1.0, operator.index(start_word) % 2**32)
     result, _ = execute(_CHECKSUM, (array,), (), scalars, instance, stream)
     adapter = ADAPTERS[type(array)]
     layout = adapter.layout(array)
     words = np.empty(2, np.uint32)
-    source, queue = adapter.address(result), stream_for(array, stream)
-    copy_bytes(layout.device, address_of(words), source, words.nbytes, queue)
+    copy_bytes(layout.device, address_of(words), adapter.address(result), words.nbytes, queue)
     return ChecksumResult(int(words[0]), int(words[1]), math.prod(layout.shape) * layout.item_bytes)
 
 
@@ -87,21 +90,6 @@ def _fill(file: BufferedIOBase | RawIOBase, piece: memoryview) -> int:
     while filled < len(piece) and (count := file.readinto(piece[filled:])):
         filled += count
     return filled
-
-
-def _as_array(data: Any, stream: Any) -> Any:
-    try:
-        return adapted(data, stream_for(data, stream))
-    except UnusableError as error:
-        refusal = f"data {error}"
-    if not isinstance(data, np.ndarray):
-        try:
-            view = memoryview(data)
-        except (TypeError, ValueError):
-            refusal += ", or be a buffer such as bytes"
-        else:
-            return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
-    raise ArgumentError(refusal)
 
 
 def _describe(call: Call) -> Problem:

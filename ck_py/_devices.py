@@ -123,9 +123,10 @@ def _cuda_gpus() -> list[Gpu]:
 
 def _hip_gpus() -> list[Gpu]:
     has_driver = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
-    runtime = _hip_runtime() if has_driver else None
+    if not has_driver or (runtime := _hip_runtime()) is None:
+        return []
     found = []
-    for ordinal in range(_ask(runtime.hipGetDeviceCount) if runtime else 0):
+    for ordinal in range(_ask(runtime.hipGetDeviceCount)):
         # The struct changes between releases. Its name comes first in all, and it has one "gfx".
         properties = _ffi().new("char[8192]")
         runtime.hipGetDeviceProperties(properties, ordinal)

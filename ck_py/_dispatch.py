@@ -1,5 +1,6 @@
 """Runs a call: finds its cached plan, allocates its outputs, and launches it."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -32,6 +33,7 @@ class _Prepared:
         self.device = call.x.device
         self.on_host = self.device == HOST
         self.written = call.written
+        self.argument_names = call.argument_names
         self.allocators = call.allocators
         self.operand_addresses = itemgetter(*call.slots)
         # `run` ends its arrays with a None. Picking that last keeps a single result in a tuple.
@@ -60,6 +62,8 @@ class _Prepared:
                 0 if workspace is None else adapter.address(workspace),
                 0 if self.on_host else adapter.current_stream(self.device.ordinal),
             )
+        except ArgumentError as error:
+            raise _reworded(error, self.argument_names) from None
         except (TypeError, ValueError, OverflowError, RuntimeError):
             require_numbers(self.operation.scalars, scalars)
             raise
@@ -128,7 +132,16 @@ def _prepare(
     problem = operation.describe(call, *settings)._replace(alignment=alignment)
     if instance is _DESCRIBE_ONLY:
         raise _DescribedError(call.x.device, problem)
-    return _Prepared(operation, call, plan_for(call.x.device, problem, instance))
+    try:
+        return _Prepared(operation, call, plan_for(call.x.device, problem, instance))
+    except ArgumentError as error:
+        raise _reworded(error, call.argument_names) from None
+
+
+def _reworded(error: ArgumentError, argument_names: dict[str, str]) -> ArgumentError:
+    """The C interface speaks of roles, such as `y`, where the caller passed `out`."""
+    message = re.sub(r"\w+", lambda word: argument_names.get(word[0], word[0]), str(error))
+    return ArgumentError(message, error.status)
 
 
 def _execute_converted(

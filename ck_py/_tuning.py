@@ -27,11 +27,19 @@ class Timing:
 
 
 def time_instances(
-    library: Library, device: Device, problem: Problem, *, record: bool = False
+    library: Library,
+    device: Device,
+    problem: Problem,
+    *,
+    record: bool = False,
+    most: int | None = None,
 ) -> tuple[Timing, ...]:
+    """Times all that can run the problem, or the `most` that rank highest. Fastest first."""
     with described(library, device, problem) as handle:
         ranking = rank(library, handle)
         able = [candidate for candidate in ranking.candidates if candidate.refusal is None]
+        # If all refuse, planning for the first says why.
+        able = able[:most] or list(ranking.candidates[:1])
         plans = {c.name: NativePlan(library, device, problem, handle, c.name) for c in able}
     seconds: dict[str, float] = {}
     with Progress(f"ck_py: timing {ranking.kernel}", delay=0.5) as progress:
@@ -45,7 +53,7 @@ def time_instances(
         (Timing(c.name, seconds[c.name], plans[c.name].bytes_moved, c.is_default) for c in able),
         key=lambda timing: timing.seconds,
     )
-    if record and timings:
+    if record:
         best = timings[0]
         _records.save(_records.device_key(library, device), ranking.key, best.name, best.seconds)
         logger.info("tuned %s: %s takes %.3g s", ranking.key, best.name, best.seconds)

@@ -19,6 +19,7 @@ __all__ = [
     "NeedsConversionError",
     "UnusableError",
     "adapted",
+    "as_array",
     "copy_bytes",
     "stream_for",
     "stream_handle",
@@ -73,6 +74,20 @@ def adapted(array: Any, stream: int) -> Any:
         array = np.array(array)
         array.flags.writeable = False
     return array
+
+
+def as_array(data: Any, stream: int) -> Any:
+    """As `adapted`, and it also takes buffers such as bytes."""
+    try:
+        return adapted(data, stream)
+    except UnusableError as error:
+        if isinstance(data, np.ndarray):
+            raise
+        try:
+            view = memoryview(data)
+            return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
+        except (TypeError, ValueError):
+            raise error from None
 
 
 def stream_for(array: Any, stream: Any) -> int:

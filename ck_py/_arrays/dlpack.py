@@ -171,7 +171,7 @@ def import_array(producer: Any, stream: int) -> DLPackArray:
     return DLPackArray(layout, tensor.data + tensor.byte_offset, capsule, writable)
 
 
-def _allocate(layout: Layout) -> DLPackArray:
+def allocate(layout: Layout) -> DLPackArray:
     size = max(math.prod(layout.shape) * layout.item_bytes, 1)
     if layout.device == HOST:
         memory = np.empty(size, np.uint8)
@@ -203,7 +203,7 @@ class DLPackAdapter(Adapter):
     ) -> Callable[[], Any]:
         size = ITEM_BYTES[dtype]
         byte_strides = tuple(stride * size for stride in strides)
-        return partial(_allocate, Layout(device, dtype, size, tuple(shape), byte_strides))
+        return partial(allocate, Layout(device, dtype, size, tuple(shape), byte_strides))
 
     def poison(self, array: Any) -> None:
         layout = array._layout

@@ -62,7 +62,8 @@ class NumpyAdapter(Adapter):
         if len(shape) <= 1 or 0 in shape:
             return partial(np.empty, shape, numpy_dtype(dtype))
         byte_strides = tuple(stride * ITEM_BYTES[dtype] for stride in strides)
-        return partial(np.ndarray, shape, numpy_dtype(dtype), None, 0, byte_strides)
+        construct: Any = np.ndarray
+        return partial(construct, shape, numpy_dtype(dtype), None, 0, byte_strides)
 
     def poison(self, array: Any) -> None:
         array.ravel("K").view(np.uint8).fill(0xFF)

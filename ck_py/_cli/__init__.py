@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from .. import __version__
 from .._errors import ArgumentError, Error
 from ..generator import SpecError
-from . import build
+from . import build, checksum, info, instances, profile
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ck-py", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ck-py {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (build,):
+    for module in (build, instances, profile, checksum, info):
         module.add_commands(commands)
     return parser
 
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, SpecError, OSError, MemoryError) as error:
-        print(f"ck-py: {error or 'out of memory'}", file=sys.stderr)
+        print(f"ck-py: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2 if isinstance(error, ArgumentError | SpecError) else 1
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,116 @@
+"""`ck-py checksum`, which works as sha256sum does."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from .._checksum import ChecksumResult, checksum_stream
+from .._errors import ArgumentError
+from .._progress import Progress
+from .._text import read_text
+from .common import Options, add_command
+
+_FORM = "ck1:CHECKSUM:LAST_VAL:SIZE  FILE"
+_LINE = re.compile(r"\s*(\\?)ck1:([0-9a-f]{8}):([0-9a-f]{8}):([0-9]{1,20})(\s.*)", re.IGNORECASE)
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
+_MOST_LIST_BYTES = 256 << 20
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "checksum", checksum)
+    parser.add_argument("files", nargs="*", metavar="FILE", help="none, or -, is standard input")
+    parser.add_argument("-c", "--check", action="store_true", help="verify the lists in the FILEs")
+    parser.add_argument("--quiet", action="store_true", help="with --check, print only failures")
+
+
+def checksum(options: Options) -> int:
+    """Print or check the checksums of files. They find accidents, not tampering."""
+    files = options.files or ["-"]
+    passed = [_check(name, options.quiet) if options.check else _print(name) for name in files]
+    return 0 if all(passed) else 1
+
+
+def _print(name: str) -> bool:
+    result = _checksum_of(name)
+    if result is not None:
+        _write(f"ck1:{result.checksum:08x}:{result.last_val:08x}:{result.size}  ", name)
+    return result is not None
+
+
+def _check(list_name: str, quiet: bool) -> bool:
+    failures = count = 0
+    try:
+        for entry in _entries(list_name):
+            count += 1
+            if entry is None:
+                failures += 1
+                continue
+            name, expected = entry
+            found = _checksum_of(name)
+            failures += found != expected
+            if found != expected:
+                _write("", name, ": FAILED" if found else ": FAILED open or read")
+            elif not quiet:
+                _write("", name, ": OK")
+    except ArgumentError as error:
+        _complain(str(error))
+        return False
+    if failures:
+        _complain(f"{list_name}: {failures} of {count} entries FAILED")
+    elif not count:
+        _complain(f"{list_name}: it lists no checksum")
+    return count > 0 and not failures
+
+
+def _entries(list_name: str) -> Iterator[tuple[str, ChecksumResult] | None]:
+    """Each file and its checksum, or None for a line that cannot be read."""
+    for number, line in enumerate(read_text(list_name, _MOST_LIST_BYTES).split("\n"), 1):
+        # Lists that were joined have a byte-order mark where each began.
+        line = line.removeprefix("\ufeff")
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        match = _LINE.fullmatch(line)
+        if match is None or not match[5].strip() or "\0" in line:
+            _complain(f"{list_name}, line {number}: {line[:60]!r} is not of the form {_FORM}")
+            yield None
+            continue
+        name = _unescape(match[5]) if match[1] else match[5]
+        # A name may truly begin or end with a space, so the exact one goes first.
+        exact = name[2:] if name.startswith(("  ", " *")) else name.strip()
+        name = exact if os.path.lexists(exact) else exact.strip()
+        yield name, ChecksumResult(int(match[2], 16), int(match[3], 16), int(match[4]))
+
+
+def _unescape(name: str) -> str:
+    plain = {escape: character for character, escape in _ESCAPES.items()}
+    return re.sub(r"\\.", lambda match: plain.get(match[0], match[0]), name)
+
+
+def _checksum_of(name: str) -> ChecksumResult | None:
+    standard_input: Any = sys.stdin and sys.stdin.buffer
+    try:
+        with (
+            nullcontext(standard_input) if name == "-" else open(name, "rb") as file,
+            Progress(name, delay=1.0) as progress,
+        ):
+            size = os.fstat(file.fileno()).st_size
+            total = f" of {size / 1e9:.1f}" if size else ""
+            return checksum_stream(file, lambda done: progress.show(f"{done / 1e9:.1f}{total} GB"))
+    except OSError as error:
+        _complain(f"{name}: {error.strerror}")
+        return None
+
+
+def _write(before: str, name: str, after: str = "") -> None:
+    """As with sha256sum, a line that begins with a backslash has an escaped name."""
+    escaped = name.translate(str.maketrans(_ESCAPES))
+    marker = "\\" if escaped != name else ""
+    sys.stdout.buffer.write(os.fsencode(f"{marker}{before}{escaped}{after}\n"))
+    sys.stdout.buffer.flush()
+
+
+def _complain(message: str) -> None:
+    print(f"ck-py: {message}", file=sys.stderr)

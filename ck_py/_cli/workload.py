@@ -1,0 +1,230 @@
+"""A problem as the command line gives it, and the call that it stands for."""
+
+import argparse
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Layout
+from .._arrays.dlpack import DLPackArray
+from .._devices import HOST, Device, device_for
+from .._dispatch import describe_call
+from .._dtypes import ITEM_BYTES, dtype_name, sums_dtype
+from .._errors import ArgumentError, DeviceError
+from .._instances import OPERATIONS
+from .._layout import dense_strides, sorted_axes
+from .._library import Library, library_on
+from .._problem import REDUCTIONS, Problem
+from .._settings import runs_on_host
+from .._user_instances import beyond_catalog
+from .common import Options, add_json_flag, add_target_flags, chosen_target, own_instances
+
+# ckProfiler's names, and those that instance names begin with.
+_ALIASES = {
+    "bnorm_fwd": "batchnorm_forward",
+    "bnorm_bwd": "batchnorm_backward",
+    "bnorm_infer": "batchnorm_infer",
+    "batchnorm_fwd": "batchnorm_forward",
+    "batchnorm_bwd": "batchnorm_backward",
+    "l1_bwd": "l1_norm_backward",
+}
+_REDUCING = ("reduce", "reduce_with_indices", "moments")
+_ACTIVATIONS = ("relu", "leaky_relu", "elu", "sigmoid", "tanh", "softplus", "abs", "silu")
+_MOST_RANK = 8
+
+
+def add_problem_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    names = ", ".join((*OPERATIONS, *list(_ALIASES)[:3]))
+    parser.add_argument("operation", metavar="OP", nargs=None if required else "?", help=names)
+    parser.add_argument(
+        "shape", metavar="SHAPE", nargs="*", help="row-major, such as 16,8,128,256; or a .npy file"
+    )
+    parser.add_argument("-D", dest="lengths", nargs="+", metavar="N", help="the same as SHAPE")
+    axes = parser.add_mutually_exclusive_group()
+    axes.add_argument("-R", dest="reduced", nargs="+", metavar="N", help="the reduced axes")
+    axes.add_argument(
+        "--axis",
+        nargs="+",
+        metavar="N",
+        help="batchnorm's channel axis (default: the last), or the axes to reduce (default: all)",
+    )
+    parser.add_argument(
+        "--dtype", help="f16, bf16, f32, f64, i8, ... (default: f32, or the file's)"
+    )
+    parser.add_argument("--op", type=str.lower, choices=REDUCTIONS, help="of a reduction")
+    parser.add_argument("--activation", type=str.lower, choices=_ACTIVATIONS)
+    parser.add_argument("--residual", action="store_true", help="add one before the activation")
+    add_target_flags(parser)
+    add_json_flag(parser)
+
+
+def operation_name(given: str) -> str:
+    name = given.strip().lower().replace("-", "_")
+    if name not in OPERATIONS and name not in _ALIASES:
+        choices = ", ".join((*OPERATIONS, *list(_ALIASES)[:3]))
+        raise ArgumentError(f"OP is {given!r}; it must be one of {choices}")
+    return _ALIASES.get(name, name)
+
+
+def _numbers(name: str, words: list[str]) -> tuple[int, ...]:
+    """Reads 2,3 and 2x3 and (2, 3) and 2 3 alike."""
+    text = " ".join(words).strip("\ufeff \t\r\n")
+    inner = text.strip("()[] ").removesuffix(",").lower()
+    parts = re.split(r"\s*[,x\u00d7*;]\s*|\s+", inner)
+    # 1,000,000 could be one number or three, so a leading zero is refused.
+    if not all(re.fullmatch(r"-?(0|[1-9][0-9]{0,18})", part) for part in parts):
+        raise ArgumentError(
+            f"{name} is {text!r}; it must be whole numbers between commas, such as 16,8,128,256, "
+            "with no separators for thousands"
+        )
+    return tuple(map(int, parts))
+
+
+def _load(path: str) -> Any:
+    try:
+        values = np.load(path, mmap_mode="r", allow_pickle=False)
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror or error}") from None
+    except Exception as error:  # NumPy's header parser lets many kinds through.
+        raise ArgumentError(f"{path}: this is no .npy file of numbers ({error})") from None
+    if not isinstance(values, np.ndarray):
+        raise ArgumentError(f"{path}: it holds several arrays; save one, with numpy.save")
+    return values
+
+
+@dataclass(frozen=True)
+class Workload:
+    operation: str
+    shape: tuple[int, ...]
+    dtype: str
+    reduced: tuple[int, ...] = ()
+    op: str = "sum"
+    activation: str | None = None
+    residual: bool = False
+    values: Any = None  # of x, from a file
+
+    @classmethod
+    def parse(cls, options: Options) -> "Workload":
+        operation = operation_name(options.operation)
+        if bool(options.shape) == bool(options.lengths):
+            raise ArgumentError("give one shape, such as 16,8,128,256, or one .npy file")
+        words = options.shape or options.lengths
+        is_file = len(words) == 1 and words[0].lower().endswith((".npy", ".npz"))
+        values = _load(words[0]) if is_file else None
+        shape = _numbers("the shape", words) if values is None else values.shape
+        if len(shape) > _MOST_RANK or min(shape, default=1) < 1 or math.prod(shape) >= 2**56:
+            raise ArgumentError(
+                f"the shape is {shape}; it must have at most {_MOST_RANK} sizes, each 1 or more, "
+                "and under 2^56 elements"
+            )
+        if options.dtype is not None:
+            dtype = dtype_name(options.dtype.lower().replace("fp", "f"), "--dtype")
+        elif values is not None:
+            dtype = dtype_name(values.dtype.name, f"the dtype of {words[0]}")
+        else:
+            dtype = "u8" if operation == "checksum" else "f32"
+        _refuse_unused_flags(operation, options)
+        reduced = _reduced_axes(operation, len(shape), options)
+        op = options.op or {"reduce_with_indices": "max", "l1_norm": "norm1"}.get(operation, "sum")
+        return cls(
+            operation, shape, dtype, reduced, op, options.activation, options.residual, values
+        )
+
+    def __str__(self) -> str:
+        words = [self.operation, self.dtype, str(self.shape)]
+        if self.operation in _REDUCING[:2]:
+            words.insert(1, self.op)
+        if self.is_batchnorm or self.operation in _REDUCING:
+            words.append(f"over axes {self.reduced}")
+        return " ".join(words + ["+ residual"] * self.residual + [self.activation or ""]).strip()
+
+    @property
+    def is_batchnorm(self) -> bool:
+        return self.operation.startswith("batchnorm")
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.reduced)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return OPERATIONS[self.operation]
+
+    def layout(self, name: str, device: Device) -> Layout:
+        """That of the array argument `name`."""
+        shape, dtype = self.shape, self.dtype
+        order = None if self.values is None else self.values.strides
+        if name == "mask":
+            shape, dtype, order = ((math.prod(shape) + 7) // 8,), "u8", None
+        elif name in ("scale", "bias", "mean", "inv_std"):
+            shape, dtype, order = tuple(shape[a] for a in self.kept), sums_dtype(dtype), None
+        strides = tuple(stride * ITEM_BYTES[dtype] for stride in dense_strides(shape, order))
+        return Layout(device, dtype, ITEM_BYTES[dtype], shape, strides)
+
+    def arguments(self, array: Callable[[str], Any]) -> dict[str, Any]:
+        """The call's arguments, with each array made by `array(name)`."""
+        if self.operation == "checksum":
+            return {"data": array("x")}
+        if self.is_batchnorm:
+            names = ["x", "scale", "bias"]
+            names += ["mean", "inv_std"] * (self.operation != "batchnorm_forward")
+            backward = self.operation == "batchnorm_backward"
+            names += ["dy"] * backward + ["mask" if backward else "residual"] * self.residual
+            settings = {"axis": self.kept, "activation": self.activation}
+            return {name: array(name) for name in names} | settings
+        further: dict[str, dict[str, Any]] = {
+            "l1_norm": {},
+            "l1_norm_backward": {"dout": 1.0},
+            "moments": {"axis": self.reduced},
+        }
+        default = {"op": self.op, "axis": self.reduced}
+        return {"x": array("x")} | further.get(self.operation, default)
+
+    def problem(self) -> Problem:
+        """Arrays without memory stand in, so that any size can be described."""
+        arguments = self.arguments(lambda name: DLPackArray(self.layout(name, HOST), 0, None))
+        return describe_call(self.function, (), arguments)[1]
+
+
+def _refuse_unused_flags(operation: str, options: Options) -> None:
+    batchnorm = operation.startswith("batchnorm")
+    takes = {
+        "--op": (options.op, operation in _REDUCING[:2]),
+        "--activation": (options.activation, batchnorm),
+        "--residual": (options.residual, batchnorm),
+        "--axis or -R": (options.axis or options.reduced, batchnorm or operation in _REDUCING),
+    }
+    for flag, (given, is_used) in takes.items():
+        if given and not is_used:
+            raise ArgumentError(f"{operation} takes no {flag}")
+    if options.residual and operation == "batchnorm_backward" and options.activation != "relu":
+        raise ArgumentError("in backward, --residual stands for the mask: add --activation relu")
+
+
+def _reduced_axes(operation: str, rank: int, options: Options) -> tuple[int, ...]:
+    if options.reduced:
+        return sorted_axes(_numbers("-R", options.reduced), rank)
+    named = sorted_axes(_numbers("--axis", options.axis), rank) if options.axis else None
+    if operation.startswith("batchnorm"):
+        return tuple(axis for axis in range(rank) if axis not in (named or (rank - 1,)))
+    return named or tuple(range(rank))
+
+
+def open_library(options: Options) -> tuple[Library, Device]:
+    """The chosen target's library with the user's instances, and the device that it runs on."""
+    target = chosen_target(options)
+    further = beyond_catalog(own_instances(options, target), target)
+    device = device_for(target)
+    if device is None:
+        raise DeviceError(f"no device here runs {target}; `ck-py info` lists those there are")
+    if runs_on_host(target):
+        os.environ["CK_PY_HOST_TARGET"] = str(target)
+    library = library_on(device)
+    if further:
+        library.load_instances(further)
+    return library, device

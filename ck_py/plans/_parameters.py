@@ -1,0 +1,240 @@
+"""The parameters of each operation. A tensor's field is named after its role in the C header."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import ClassVar, NamedTuple
+
+from .._activation import Activation, activation_of
+from .._dispatch import require_numbers
+from .._errors import ArgumentError
+from .._layout import sorted_axes
+from .._problem import Problem, nan_option, reduction_option
+from ._tensor import Scalar, Tensor, operand
+
+Axes = int | tuple[int, ...]
+# In the order of ckpy_scalar, with its defaults.
+SCALARS = {"epsilon": 1e-5, "momentum": 0.1, "alpha": 1, "beta": 0, "dout": 1, "start_word": 0}
+_SETTINGS = ("axis", "activation", "op", "nan", "unbiased", "use_global_stats")
+
+
+@dataclass(frozen=True)
+class FusedActivation:
+    """An activation after a batchnorm. The tensor between the two, `input_uid`, gets no buffer."""
+
+    activation: str | Activation
+    input_uid: int
+    output: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    _operation: ClassVar[str]
+    _outputs: ClassVar[str]
+
+    x: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Batchnorm(Parameters):
+    axis: Axes
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    epsilon: float | Scalar = 1e-5
+    mean: Tensor | None = None
+    inv_std: Tensor | None = None
+    mask: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchnormForward(_Batchnorm):
+    """Training. `mean` and `inv_std` are optional outputs, as a pair.
+
+    The four running statistics come as a whole set, and a `next_` one may be its previous one.
+    With `use_global_stats`, only the previous two are given.
+    """
+
+    _operation = "batchnorm_forward"
+    _outputs = "y mean inv_std mask next_running_mean next_running_var"
+
+    y: Tensor
+    momentum: float | Scalar = 0.1
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    next_running_mean: Tensor | None = None
+    next_running_var: Tensor | None = None
+    unbiased: bool = True
+    use_global_stats: bool = False
+    residual: Tensor | None = None
+    activation: FusedActivation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchnormInfer(_Batchnorm):
+    """It needs `mean`, and one of `var` and `inv_std`."""
+
+    _operation = "batchnorm_infer"
+    _outputs = "y mask"
+
+    y: Tensor
+    var: Tensor | None = None
+    residual: Tensor | None = None
+    activation: FusedActivation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchnormBackward(_Batchnorm):
+    """`dy` is the gradient of forward's last output, after its `activation`."""
+
+    _operation = "batchnorm_backward"
+    _outputs = "dx dscale dbias dresidual"
+
+    # No default, since forgetting one would give a wrong dx silently.
+    scale: Tensor | None = field()
+    bias: Tensor | None = field()
+    dy: Tensor
+    var: Tensor | None = None
+    dx: Tensor | None = None
+    dscale: Tensor | None = None
+    dbias: Tensor | None = None
+    dresidual: Tensor | None = None
+    use_global_stats: bool = False
+    activation: str | Activation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduce(Parameters):
+    """`y = alpha * op(x) + beta * y`. With `indices`, `op` is `min`, `max` or `absmax`."""
+
+    _operation = "reduce"
+    _outputs = "y indices"
+
+    y: Tensor
+    op: str
+    axis: Axes | None = None
+    indices: Tensor | None = None
+    nan: str = "propagate"
+    alpha: float | Scalar = 1
+    beta: float | Scalar = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments(Parameters):
+    _operation = "moments"
+    _outputs = "mean var"
+
+    mean: Tensor
+    var: Tensor
+    axis: Axes | None = None
+    unbiased: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class L1NormBackward(Parameters):
+    """`dx = dout * sign(x)`. As a tensor, `dout` has one element and is on x's device."""
+
+    _operation = "l1_norm_backward"
+    _outputs = "dx"
+
+    dx: Tensor
+    dout: float | Scalar | Tensor = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checksum(Parameters):
+    """`x` is u8 of rank 1. `y` is i32 of shape (2,), for the bits of `checksum` and `last_val`."""
+
+    _operation = "checksum"
+    _outputs = "y"
+
+    y: Tensor
+    start_word: int | Scalar = 0
+
+
+class Reading(NamedTuple):
+    """Parameters, as the C interface takes them."""
+
+    problem: Problem
+    tensors: dict[str, Tensor]  # by role, in the order of the problem's operands
+    outputs: list[str]
+    scalars: dict[str, Scalar]  # those that come at run time
+
+
+def read(parameters: Parameters, alignment: int) -> Reading:
+    if not isinstance(parameters, Parameters):
+        raise ArgumentError(
+            f"parameters is {parameters!r}; it must be BatchnormForward, Reduce or their like"
+        )
+    given = {f.name: getattr(parameters, f.name) for f in fields(parameters)}
+    if isinstance(given.get("dout"), Tensor):
+        given["dy"] = given.pop("dout")
+    tensors = _tensors(given)
+    scalars = {name: value for name, value in given.items() if isinstance(value, Scalar)}
+    fixed = {name: given[name] for name in SCALARS if name in given and name not in scalars}
+    require_numbers(list(fixed), list(fixed.values()))
+
+    named: list[tuple[str, Tensor | Scalar]] = [*tensors.items(), *scalars.items()]
+    activation = given.get("activation")
+    if activation is not None and "y" in given:
+        tensors["y"] = _fused_output(activation, tensors, named)
+        named.append(("the activation's output", tensors["y"]))
+        activation = activation.activation
+    _require_one_meaning(named)
+
+    options: list[tuple[str, int | str]] = [
+        (name, bool(given[name])) for name in ("unbiased", "use_global_stats") if name in given
+    ]
+    if "op" in given:
+        options += [reduction_option(given["op"]), nan_option(given["nan"])]
+    axis = given.get("axis")
+    problem = Problem(
+        parameters._operation,
+        [operand(role, tensor) for role, tensor in tensors.items()],
+        None if axis is None else sorted_axes(axis, len(parameters.x.shape)),
+        options,
+        activation_of(activation),
+        alignment,
+        [(name, float(value)) for name, value in fixed.items()],
+    )
+    return Reading(problem, tensors, parameters._outputs.split(), scalars)
+
+
+def _tensors(given: dict[str, object]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, value in given.items():
+        if name in SCALARS or name in _SETTINGS or (value is None and name not in ("x", "y")):
+            continue
+        if not isinstance(value, Tensor):
+            raise ArgumentError(f"{name} is a {type(value).__name__}; it must be a plans.Tensor")
+        tensors[name] = value
+    return tensors
+
+
+def _fused_output(
+    fused: object, tensors: dict[str, Tensor], named: Iterable[tuple[str, Tensor | Scalar]]
+) -> Tensor:
+    if not isinstance(fused, FusedActivation) or not isinstance(fused.output, Tensor):
+        raise ArgumentError(
+            f"activation is {fused!r}; it must be FusedActivation(mode, y.uid, output tensor)"
+        )
+    y = tensors["y"]
+    if fused.input_uid != y.uid:
+        raise ArgumentError(
+            f"the activation's input UID is {fused.input_uid!r}; to be fused, it must be that of "
+            f"the batchnorm's output, {y.uid}"
+        )
+    if y.shape != tensors["x"].shape:
+        raise ArgumentError(f"y has shape {y.shape}; it must have x's, {tensors['x'].shape}")
+    if fused.output.uid == y.uid or sum(other.uid == y.uid for _, other in named) > 1:
+        raise ArgumentError(f"y gets no buffer before an activation; UID {y.uid} must be its own")
+    return fused.output
+
+
+def _require_one_meaning(named: Iterable[tuple[str, Tensor | Scalar]]) -> None:
+    seen: dict[int, tuple[str, Tensor | Scalar]] = {}
+    for name, described in named:
+        first_name, first = seen.setdefault(described.uid, (name, described))
+        if first != described:
+            raise ArgumentError(
+                f"{first_name} and {name} share UID {described.uid}, but are described "
+                "differently; give each its own"
+            )
