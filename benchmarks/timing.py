@@ -1,0 +1,153 @@
+"""Times contenders, by graph replay on a GPU and by the clock on a CPU."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from .work import Contender, Setting
+
+# Takes a contender's name and outputs, and gives their error.
+Check = Callable[[str, Sequence[Any]], float]
+
+_GRAPH_CALLS = 8  # at least, so that the gap between two replays does not count
+_REPLAYS = 7
+_SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
+_CPU_ROUNDS = 5
+_CPU_ROUND_SECONDS = 0.02
+
+
+@dataclass
+class Timing:
+    seconds: float | None = None
+    error: float = 0
+    failure: str = ""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _poison(outputs: Sequence[Any]) -> None:
+    """Reused memory may hold an earlier contender's right answer."""
+    for output in outputs:
+        if isinstance(output, torch.Tensor):
+            output.fill_(math.nan if output.is_floating_point() else -1)
+
+
+def _clock(run: Contender) -> float:
+    start = time.perf_counter()
+    run(0)
+    return time.perf_counter() - start
+
+
+class CpuTimer:
+    def __init__(self, setting: Setting) -> None:
+        self._round_seconds = _CPU_ROUND_SECONDS / setting.shrink
+
+    def measure(
+        self, contenders: Mapping[str, Contender], slots: int, check: Check
+    ) -> dict[str, Timing]:
+        """Contenders take turns, so that a busy spell of the machine slows them all alike."""
+        timings = {name: Timing() for name in contenders}
+        samples: dict[str, list[float]] = {}
+        for name, run in contenders.items():
+            try:
+                _poison(run(0))
+                timings[name].error = check(name, run(0))
+                samples[name] = []
+            except Exception as error:
+                timings[name].failure = describe(error)
+        for _ in range(_CPU_ROUNDS):
+            for name, seconds in samples.items():
+                seconds.append(self._turn(contenders[name]))
+        for name, seconds in samples.items():
+            timings[name].seconds = statistics.median(seconds)
+        return timings
+
+    def _turn(self, run: Contender) -> float:
+        """The first call meets the last contender's cache, so it counts only if it is long."""
+        first, later = _clock(run), list[float]()
+        if first > _CPU_ROUND_SECONDS:
+            return first
+        while not later or sum(later) < self._round_seconds:
+            later.append(_clock(run))
+        return statistics.median(later)
+
+
+class GpuTimer:
+    def __init__(self) -> None:
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        self._last_graph: torch.cuda.CUDAGraph | None = None  # keeps the pool's memory for reuse
+
+    def measure(
+        self, contenders: Mapping[str, Contender], slots: int, check: Check
+    ) -> dict[str, Timing]:
+        memory = torch.cuda.get_device_properties(self._stream.device).total_memory
+        if torch.cuda.memory_reserved() > memory / 2:
+            self._start_afresh()
+            torch.cuda.empty_cache()
+        timings = {}
+        for name, run in contenders.items():
+            torch.cuda.synchronize()
+            try:
+                with torch.cuda.stream(self._stream):
+                    seconds, outputs = self._time(run, slots)
+                    timings[name] = Timing(seconds, check(name, outputs))
+            except Exception as error:
+                timings[name] = Timing(failure=describe(error))
+                self._start_afresh()  # a broken capture may still hold the stream and the pool
+        return timings
+
+    def _time(self, run: Contender, slots: int) -> tuple[float, Sequence[Any]]:
+        outputs: list[Sequence[Any]] = [()] * slots
+
+        def call(slot: int = slots - 1) -> None:
+            outputs[slot] = run(slot)  # kept, so that outputs rotate as inputs do
+
+        _poison(run(slots - 1))  # compiles and plans, which no capture may include
+        once = self._seconds(call, repeats=1)
+        if once > _SLOW_SECONDS:  # perhaps the host was held up, so look again
+            once = self._seconds(call, repeats=3 if once < 10 * _SLOW_SECONDS else 1)
+        if once > _SLOW_SECONDS:
+            return once, outputs[-1]
+
+        brief = once < _SLOW_SECONDS / 10
+        calls = slots * math.ceil(_GRAPH_CALLS / slots) if brief else slots
+        graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph would also empty the allocator's cache, which takes longer than the rest.
+        graph.capture_begin(self._pool, capture_error_mode="relaxed")
+        try:
+            for index in range(calls):
+                call(index % slots)
+        finally:
+            graph.capture_end()
+        self._last_graph = graph
+        _poison(outputs[-1])
+        graph.replay()
+        return self._seconds(graph.replay, _REPLAYS if brief else 3) / calls, outputs[-1]
+
+    @staticmethod
+    def _seconds(launch: Callable[[], None], repeats: int) -> float:
+        events: list[Any] = [
+            torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            for _ in range(repeats + 1)
+        ]
+        events[0].record()
+        for event in events[1:]:
+            launch()
+            event.record()
+        events[-1].synchronize()
+        return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) / 1e3
+
+
+Timer = CpuTimer | GpuTimer
