@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .kernel import Kernel
+from .kernel import ITEM_BYTES, Kernel
 from .rules import (
     SpecError,
     is_power_of_two,
@@ -95,9 +95,7 @@ class Tile:
         )
         self._check_kernel(kernel)
         needed = self._least_shared_bytes(kernel, target.wave_size)
-        limit = target.shared_bytes // self.blocks_per_unit
-        if not self.holds:
-            limit = min(target.shared_bytes, 64 * 1024)
+        limit = target.shared_bytes // (self.blocks_per_unit if self.holds else 1)
         require(
             needed <= limit,
             f"the tile needs {needed} bytes of shared memory, and a block on {target} has {limit}",
@@ -113,35 +111,34 @@ class Tile:
                 f"vector width {self.vector} is {vector_bytes} bytes of {kernel.name}; "
                 "the widest load is 16",
             )
+        require(
+            self.vector == 1 or self.vector * ITEM_BYTES[kernel.dtype] >= 4,
+            f"vector width {self.vector} of {kernel.dtype} must be 1 or fill a 4-byte word",
+        )
         if self.holds:
             require(
                 kernel.accumulates and kernel.applies,
                 f"{kernel.operation} has one pass, so there is nothing to hold",
             )
-            require(self.vector >= 4 or kernel.dtype == "f64", "hold needs a vector width of 4")
+            require(self.vector > 1, "a tile that holds needs a vector width above 1")
         if self.layout == "narrow":
             require(kernel.operation == "reduce", "narrow tiles are for reductions")
+            require(self.vector > 1, "a narrow tile needs a vector width above 1")
         if self.layout == "planes" and (self.holds or not kernel.accumulates):
             require(self.threads[1] == 1, "this tile takes one plane: threads must be (block, 1)")
         if kernel.operation == "checksum":
             require(
-                (self.layout, self.vector, self.threads[1]) == ("planes", 16, 1),
-                "a checksum tile is planes, with threads (block, 1) and vector width 16",
+                self.layout != "columns" and self.threads[1] == 1,
+                "a checksum has one channel: its tile is planes or strided, threads (block, 1)",
             )
 
     def _least_shared_bytes(self, kernel: Kernel, wave: int) -> int:
-        if self.layout == "narrow":
-            return 2 * self.block * self.per_thread[0] * kernel.widest_item
-        if self.layout == "planes":
-            scratch = self.block // wave * kernel.state_bytes
-            if kernel.applies and not self.holds:
-                scratch = (self.block * self.loads // 4 + 2) * kernel.coefficient_bytes
-        else:
-            posts = self.block // wave * min(self.threads[1], wave) * self.vector
-            scratch = kernel.accumulates * posts * kernel.state_bytes
-            scratch += self.threads[1] * self.vector * kernel.coefficient_bytes
+        """On the problem that needs least. A plan refuses one that needs more than there is."""
         tile_bytes = self.block * self.loads * self.vector * kernel.held_item_bytes
-        return scratch + self.holds * (RING_DEPTH + 1) * tile_bytes
+        if self.layout == "narrow":
+            return tile_bytes + tile_bytes // 16
+        states = self.block // wave * self.vector * kernel.state_bytes
+        return states + self.holds * (RING_DEPTH + 1) * tile_bytes
 
     @classmethod
     def parse(cls, name: str) -> "Tile":

@@ -1,0 +1,173 @@
+#include "core/generated.hpp"
+#include "core/gpu_tiling.hpp"
+
+namespace ckpy {
+namespace {
+
+// Threads as rows of `lanes`, in the columns and strided layouts.
+void lay_lattice(const TileFacts& facts, Tiling& tiling, int lanes) {
+  GpuPass& pass = tiling.pass;
+  tiling.lines = pass.lines = facts.block / lanes;
+  pass.lanes = Divisor::of(lanes);
+  pass.posts = Divisor::of(lanes < kWaveSize ? facts.block / kWaveSize : pass.lines);
+  tiling.block_states = pass.posts.value * lanes * facts.spec.vector;
+}
+
+void add_choice(const TileFacts& facts, Tilings& tilings, Tiling tiling) {
+  GpuPass& pass = tiling.pass;
+  const int per_channel = round_up(pass.slab_channels * facts.spec.coefficient_bytes, 16);
+  const bool gated = facts.work.operation == CKPY_BATCHNORM_BACKWARD;
+  pass.team_shift = team_shift_for(facts.block, pass.slab_channels);
+  pass.gates_at = round_up(tiling.block_states * facts.spec.state_bytes, 16);
+  pass.coefficients_at = pass.gates_at + gated * per_channel;
+  tiling.scratch_bytes = pass.ring_at = round_up(pass.coefficients_at + per_channel, 128);
+  if (tiling.scratch_bytes <= facts.device.shared_bytes_per_block) {
+    tilings.choices[tilings.count++] = tiling;
+  }
+}
+
+// Memory moves in sectors of 32 bytes, and is at its best with a few hundred bytes in a row.
+double piece_efficiency(int64_t piece_bytes, int64_t pitch_bytes) {
+  const double wasted = (piece_bytes | pitch_bytes) % 32 == 0 ? 0 : 16;
+  return piece_bytes / (piece_bytes + wasted + (piece_bytes < 128 ? 24 : 6));
+}
+
+const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
+  const Form& form = facts.work.args.form;
+  const int vector = facts.spec.vector, item = facts.work.item_bytes;
+  const int64_t row = form.channels * form.inner;
+  if (!facts.vectors_are_aligned()) return "the buffers are not aligned to its vectors";
+  const int fold = int(vector / greatest_common_divisor(row, vector));
+  if (form.batch_stride % vector != 0 ||
+      (fold == 1 ? form.outer_stride % vector != 0 : form.outer_stride != row)) {
+    return "the rows are not aligned to its vectors";
+  }
+  if (form.outer % fold != 0) return "the rows do not fold into whole vectors";
+  // A slab is whole channels and whole vectors. Folded rows cannot be cut at all.
+  const int64_t unit = fold > 1 ? form.channels : vector / greatest_common_divisor(form.inner, vector);
+
+  int64_t previous = 0;
+  for (int most_lanes = facts.spec.kept_threads; most_lanes > 0; most_lanes /= 2) {
+    int64_t channels = smaller<int64_t>(most_lanes * vector / fold / form.inner, facts.block);
+    channels = smaller(channels / unit * unit, form.channels);
+    if (channels == 0) break;
+    const int64_t slabs = ceil_div(form.channels, channels);
+    if (row * item % 128 != 0) channels = round_up(ceil_div(form.channels, slabs), unit);
+    if (channels == previous) continue;
+    previous = channels;
+    if (knob("X_LANES", 0) && most_lanes > knob("X_LANES", 0)) { previous = 0; continue; }
+    if (knob("X_LANES", 0) && tilings.count) break;
+
+    Tiling tiling;
+    GpuPass& pass = tiling.pass;
+    pass.batch_slabs = slabs;
+    pass.slabs = form.batches * slabs;
+    pass.slab_channels = int32_t(channels);
+    pass.rows = form.outer / fold;
+    pass.fold = fold;
+    pass.row_stride = form.outer_stride * fold;
+    pass.inner = Divisor::of(form.inner);
+    pass.channels = Divisor::of(fold > 1 ? form.channels : INT32_MAX);
+    lay_lattice(facts, tiling, int(channels * form.inner * fold / vector));
+    tiling.row_elements = double(row * fold) / slabs;
+    if (slabs > 1 || form.outer_stride != row) {
+      tiling.efficiency = piece_efficiency(channels * form.inner * item, form.outer_stride * item);
+    }
+    add_choice(facts, tilings, tiling);
+  }
+  if (previous > 0) return nullptr;
+  return fold > 1 ? "the rows are not whole vectors, and too long to fold"
+                  : "the planes are too large for a slab";
+}
+
+const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
+  const Form& form = facts.work.args.form;
+  const int vector = facts.spec.vector;
+  if (form.batches > 1 || form.inner < vector) return "the planes are shorter than its vectors";
+  Tiling tiling;
+  GpuPass& pass = tiling.pass;
+  const bool aligned = facts.vectors_are_aligned();
+  pass.ragged = !aligned || (form.inner | form.outer_stride) % vector != 0;
+  // A reduction finds its own aligned vectors; several tensors have to agree on theirs.
+  if (!aligned && facts.spec.coefficient_bytes > 0) return "the buffers are not aligned to its vectors";
+  if (pass.ragged && facts.spec.holds) return "the planes are not whole vectors";
+  const int64_t vectors = (form.inner - (pass.ragged ? vector - 1 : 0)) / vector;
+  const int64_t edges = form.inner - vectors * vector;
+  if (form.outer * larger(vectors, edges) > INT32_MAX) return "a channel has 2^31 vectors or more";
+
+  pass.plane_vectors = Divisor::of(vectors);
+  pass.plane_edges = Divisor::of(edges);
+  pass.rows = form.outer * vectors;
+  pass.slab_channels = facts.spec.kept_threads;
+  pass.slabs = ceil_div<int64_t>(form.channels, pass.slab_channels);
+  tiling.lines = facts.spec.reduced_threads;
+  tiling.row_elements = double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / pass.slabs;
+  tiling.block_states = facts.block / smaller(tiling.lines, kWaveSize);
+  const int item = facts.work.item_bytes;
+  const int64_t step_bytes = smaller<int64_t>(form.inner, tiling.lines * vector) * item;
+  if (form.channels > 1) tiling.efficiency = piece_efficiency(step_bytes, form.inner * item);
+  tiling.efficiency *= form.inner / (form.inner + 4.0 * edges);  // edges go one at a time
+  add_choice(facts, tilings, tiling);
+  return nullptr;
+}
+
+const char* tile_strided(const TileFacts& facts, Tilings& tilings) {
+  const Work& work = facts.work;
+  // Lanes follow whichever of the kept and the reduced loops lies closest together.
+  const bool kept_inside = work.nest.rank == 0 || work.nest.loops[work.nest.rank - 1].kept;
+  int64_t lanes = facts.spec.kept_threads;
+  if (!kept_inside) lanes = smaller(lanes, ceil_div<int64_t>(facts.block, larger<int64_t>(work.args.count / 4, 1)));
+  lanes = smaller(lanes, work.args.channels);
+
+  Tiling tiling;
+  GpuPass& pass = tiling.pass;
+  pass.slab_channels = int32_t(lanes);
+  pass.slabs = ceil_div(work.args.channels, lanes);
+  pass.rows = work.args.count;
+  pass.fold = 1;
+  pass.inner = Divisor::of(1);
+  pass.channels = Divisor::of(INT32_MAX);
+  lay_lattice(facts, tiling, int(lanes));
+  tiling.row_elements = double(work.args.channels) / pass.slabs;
+  add_choice(facts, tilings, tiling);
+  return nullptr;
+}
+
+}  // namespace
+
+int team_shift_for(int block, int64_t channels) {
+  int shift = 0;
+  while (2 << shift <= kWaveSize && channels * (2 << shift) <= block) ++shift;
+  return shift;
+}
+
+void interleave_rows(GpuPass& pass, int lines, int64_t splits) {
+  pass.splits = splits;
+  pass.split_rows = lines;
+  pass.split_span = pass.rows;
+  pass.step_rows = lines * splits;
+  if (knob("X_CONTIGUOUS", 0)) {
+    pass.split_rows = pass.split_span = ceil_div(pass.rows, splits);
+    pass.step_rows = lines;
+  }
+}
+
+Tilings tilings_of(const TileFacts& facts) {
+  Tilings tilings;
+  const Layout layout = facts.spec.layout;
+  const auto tile = layout == Layout::kColumns  ? tile_columns
+                    : layout == Layout::kPlanes ? tile_planes
+                                                : tile_strided;
+  tilings.refusal = tile(facts, tilings);
+  if (!tilings.refusal && tilings.count == 0) tilings.refusal = "the device has too little shared memory";
+  return tilings;
+}
+
+Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device& device) {
+  if (work.irregularity && spec.layout != Layout::kStrided) return refused(work.irregularity);
+  const TileFacts facts{work, spec, device};
+  if (spec.layout == Layout::kNarrow) return schedule_narrow(facts);
+  return spec.holds ? schedule_hold(facts) : schedule_stream(facts);
+}
+
+}  // namespace ckpy

@@ -1,0 +1,107 @@
+// Resident instances: how wide a slab, how many blocks on each, and how many slabs at once.
+#include "core/generated.hpp"
+#include "core/gpu_cost.hpp"
+
+namespace ckpy {
+namespace {
+
+constexpr int kReservedSharedBytes = 1024;  // that NVIDIA keeps of each block's share
+
+struct Residence {
+  GpuPass pass{};
+  double seconds = 0, held_share = 0;
+};
+
+int64_t tile_bytes_of(const TileFacts& facts) {
+  return int64_t(facts.block) * facts.loads * facts.spec.vector * facts.held_bytes;
+}
+
+Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tiles, int64_t splits) {
+  const ckpy_device& device = facts.device;
+  const int64_t resident = int64_t(device.units) * facts.blocks_per_unit();
+  Residence residence{tiling.pass};
+  GpuPass& pass = residence.pass;
+  interleave_rows(pass, tiling.lines, splits);
+  const int64_t rounds = ceil_div(pass.slabs, resident / splits);
+  const int64_t at_once = ceil_div(pass.slabs, rounds);
+  // Blocks that wait for no other need not all be resident.
+  pass.groups = int32_t(splits > 1 ? at_once : smaller(pass.slabs, kMaxBlocks));
+  pass.blocks = int32_t(pass.groups * splits);
+
+  const int64_t steps = ceil_div(pass.rows, tiling.lines * splits);
+  const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
+  pass.ring_tiles = int32_t(larger<int64_t>(smaller(tiles, most_tiles), kRingDepth + 1));
+  pass.shared_bytes = int32_t(tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts));
+  const double elements = double(pass.rows) / splits * tiling.row_elements;
+  const double tile_bytes = elements * facts.held_bytes / tiles;
+  const double cache_bytes = double(device.cache_bytes) / double(at_once * splits);
+  pass.cached_tiles = int32_t(smaller(knob("X_CACHED", 0.6) * cache_bytes / tile_bytes + 1, double(kMaxSteps)));
+
+  residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
+  const double again = (1 - residence.held_share) * elements * facts.held_bytes;
+  const double cached = smaller(again, cost::kCacheShare * cache_bytes);
+  const double once = elements * (facts.work.accumulate_bytes + facts.work.apply_bytes - facts.held_bytes);
+  const cost::Blocks round{
+      double(at_once * splits), double(resident),
+      (once + again - cached * (1 - cost::kCachedByte)) / tiling.efficiency,
+      double(tiles) * 2 / (kRingDepth + 1),
+      2.0 * steps * facts.block * cost::vector_instructions(facts)};
+  double pause = cost::kLatency + cost::merge_instructions(facts, tiling) * cost::kThreadStep;
+  if (splits > 1) {
+    pause += cost::kBarrier + cost::kPartialByte * pass.slab_channels * splits * facts.spec.state_bytes;
+  }
+  // While one block of a unit pauses, the others keep memory busy.
+  const double pauses = 1 + double(rounds - 1) / facts.blocks_per_unit();
+  residence.seconds = cost::kLaunch + pauses * pause +
+                      cost::seconds(round, device) * (rounds + double(pass.slabs) / at_once) / 2;
+  if (steps > kMaxSteps) residence.seconds = 0;
+  return residence;
+}
+
+}  // namespace
+
+Schedule schedule_hold(const TileFacts& facts) {
+  const Work& work = facts.work;
+  const ckpy_device& device = facts.device;
+  if (!work.accumulates || !work.applies) return refused("it runs both passes, and one is wanted");
+  const Tilings tilings = tilings_of(facts);
+  if (tilings.refusal) return refused(tilings.refusal);
+
+  const int64_t resident = int64_t(device.units) * facts.blocks_per_unit();
+  const int64_t shared_bytes =
+      smaller(device.shared_bytes_per_block,
+              device.shared_bytes_per_unit / facts.blocks_per_unit() - kReservedSharedBytes);
+  Residence best;
+  for (const Tiling& tiling : tilings) {
+    const int64_t most_tiles = (shared_bytes - tiling.scratch_bytes) / tile_bytes_of(facts);
+    if (most_tiles <= kRingDepth) continue;
+    const int64_t most_splits =
+        device.grid_barrier ? smaller(resident, ceil_div<int64_t>(tiling.pass.rows, tiling.lines)) : 1;
+    // For each number of slabs at once, the most splits that it leaves room for.
+    for (int64_t splits = most_splits; splits > 0;) {
+      const Residence offer = reside(facts, tiling, most_tiles, splits);
+      const bool forced = knob("X_SPLITS", 0) > 0;
+      if (forced && splits <= knob("X_SPLITS", 0)) { best = offer; break; }
+      if (!forced && offer.seconds > 0 && (best.seconds == 0 || offer.seconds < best.seconds)) best = offer;
+      splits = resident / (resident / splits + 1);
+    }
+  }
+  if (best.seconds == 0) return refused("the device has too little shared memory for its ring");
+
+  Schedule schedule;
+  const GpuPass& pass = schedule.gpu.accumulate = best.pass;
+  schedule.seconds = best.seconds;
+  if (pass.splits > 1) {
+    schedule.gpu.counters_at = round_up<int64_t>(work.args.channels * pass.splits * facts.spec.state_bytes, 128);
+    schedule.workspace_size = schedule.gpu.counters_at + pass.groups * kCounterStride * sizeof(uint32_t);
+  }
+  // The cost of a grid barrier has not been measured on AMD, so there it is left to tuning.
+  schedule.may_be_default = pass.splits == 1 || kPlatform != Platform::kHip;
+  schedule.explanation.add(
+      "1 launch of %d blocks: %ld slabs of %d channels in %ld splits, %ld rounds, %.0f%% held",
+      pass.blocks, pass.slabs, pass.slab_channels, pass.splits,
+      ceil_div<int64_t>(pass.slabs, pass.groups), 100 * best.held_share);
+  return schedule;
+}
+
+}  // namespace ckpy

@@ -1,0 +1,74 @@
+// The ways in which a GPU tile can be laid over a problem, before any is priced.
+#pragma once
+
+#include "core/schedule.hpp"
+#include <stdlib.h>
+
+namespace ckpy {
+
+inline double knob(const char* name, double preset) {
+  const char* value = getenv(name);
+  return value ? atof(value) : preset;
+}
+
+// A division into slabs, with the rows not yet split.
+struct Tiling {
+  GpuPass pass{};
+  int lines = 0;             // rows that a block takes in one step
+  double row_elements = 0;   // in a row of a slab, on average
+  double efficiency = 1;     // of memory, where a slab is short pieces of longer rows
+  int scratch_bytes = 0;     // shared memory besides the ring
+  int block_states = 0;      // states that meet in shared memory
+};
+
+struct Tilings {
+  const char* refusal = nullptr;
+  Tiling choices[11];  // one for each halving of the widest slab
+  int count = 0;
+
+  const Tiling* begin() const { return choices; }
+  const Tiling* end() const { return choices + count; }
+};
+
+struct TileFacts {
+  const Work& work;
+  const InstanceSpec& spec;
+  const ckpy_device& device;
+  const int block = spec.reduced_threads * spec.kept_threads;
+  const int loads = spec.reduced_slice * spec.kept_slice / spec.vector;
+  // The bytes of an element that both passes read.
+  const int held_bytes =
+      work.item_bytes + (work.operation == CKPY_BATCHNORM_BACKWARD ? work.gradient_item_bytes : 0);
+
+  bool vectors_are_aligned() const {
+    const int widest = larger(work.item_bytes, work.gradient_item_bytes);
+    return work.alignment >= smaller(16, spec.vector * widest);
+  }
+  int blocks_per_unit() const {
+    return larger(1, smaller(spec.blocks_per_unit, device.threads_per_unit / block));
+  }
+};
+
+Tilings tilings_of(const TileFacts& facts);
+
+// The most threads, up to a wave, that each of `channels` can have in a block.
+int team_shift_for(int block, int64_t channels);
+
+// Deals the rows out to `splits` blocks, a step at a time, so that they move through memory together.
+void interleave_rows(GpuPass& pass, int lines, int64_t splits);
+
+// A thread counts its steps and elements in 32 bits.
+constexpr int64_t kMaxSteps = 1 << 26;
+constexpr int64_t kMaxBlocks = INT32_MAX;
+
+Schedule schedule_hold(const TileFacts& facts);
+Schedule schedule_stream(const TileFacts& facts);
+Schedule schedule_narrow(const TileFacts& facts);
+
+inline Schedule refused(const char* reason) {
+  Schedule schedule;
+  schedule.refusal = reason;
+  return schedule;
+}
+
+}  // namespace ckpy

@@ -1,0 +1,87 @@
+// The platform layer for AMD. It uses compiler builtins where HIP's wrappers differ by release.
+#pragma once
+
+#include "gpu/platform_hip.hpp"
+
+// AMD counts waves per SIMD: a compute unit has four of wave 64, or two of wave 32.
+#define CKPY_KERNEL(block, per_unit) \
+  __global__ void __launch_bounds__(block, ::ckpy::waves_per_simd(block * per_unit))
+#define CKPY_PARAMS(Type) const Type
+
+extern "C" __device__ __attribute__((convergent)) void __ockl_grid_sync();
+
+namespace ckpy {
+
+// Capped, so that a thread keeps at least 128 registers and nothing spills.
+constexpr int waves_per_simd(int threads) { return smaller(ceil_div(threads, 256), 2); }
+
+CKPY_DEVICE void block_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+CKPY_DEVICE void grid_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  __ockl_grid_sync();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+}
+
+CKPY_DEVICE void arrive_and_wait(uint32_t* counter, uint32_t arrivals) {
+  __hip_atomic_fetch_add(counter, 1u, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+  while (__hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT) < arrivals) {
+    __builtin_amdgcn_s_sleep(1);
+  }
+}
+
+CKPY_DEVICE uint32_t shuffle_word_down(uint32_t word, int distance) {
+  return __builtin_amdgcn_ds_bpermute((thread_index() + distance) % kWave * 4, word);
+}
+
+template <int kCount>
+using NativeWords = uint32_t __attribute__((ext_vector_type(kCount)));
+
+template <int kCount>
+CKPY_DEVICE Words<kCount> load_last(const Words<kCount>* address) {
+  const auto* native = reinterpret_cast<const NativeWords<kCount>*>(address);
+  return bit_cast<Words<kCount>>(__builtin_nontemporal_load(native));
+}
+
+template <int kCount>
+CKPY_DEVICE void store_streaming(Words<kCount>* address, Words<kCount> words) {
+  auto* native = reinterpret_cast<NativeWords<kCount>*>(address);
+  __builtin_nontemporal_store(bit_cast<NativeWords<kCount>>(words), native);
+}
+
+// Copies go through registers, and are done when they return.
+struct CopyPolicy {
+  CKPY_DEVICE explicit CopyPolicy(bool) {}
+};
+
+template <int kCount>
+CKPY_DEVICE void copy_async(Words<kCount>* shared, const Words<kCount>* global, CopyPolicy) {
+  *shared = *global;
+}
+
+CKPY_DEVICE void commit_copies() {}
+
+template <int kPending>
+CKPY_DEVICE void wait_for_copies() {}
+
+inline Failure check_cooperative_launch(hipStream_t stream) {
+#if HIP_VERSION < 60300000
+  hipStreamCaptureStatus capture = hipStreamCaptureStatusNone;
+  if (stream && hipStreamIsCapturing(stream, &capture) == hipSuccess &&
+      capture != hipStreamCaptureStatusNone) {
+    return "HIP before 6.3 cannot capture a grid barrier in a graph; use a stream instance";
+  }
+#endif
+  return nullptr;
+}
+
+template <class Params>
+Failure allow_shared_memory(void (*)(Params)) {
+  return nullptr;
+}
+
+}  // namespace ckpy

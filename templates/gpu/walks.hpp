@@ -1,0 +1,211 @@
+// How each layout leads a thread through one split of one slab. A walk has:
+//
+//   kStates                 the channels that one vector holds
+//   first_channel, channels the slab
+//   steps, place(step)      this thread's vectors
+//   channel_of(state)       within the slab
+//   index(step, element)    the reduction index
+//   offsets(channel)        where the per-channel tensors keep a channel of the slab
+//   merge(op, states, team) the block's states, as one for each team's leader
+#pragma once
+
+#include "gpu/team.hpp"
+
+namespace ckpy {
+
+// The rows of one thread.
+struct Rows {
+  int64_t first;
+  int steps;
+
+  CKPY_DEVICE void choose(const GpuPass& pass, int64_t split, int line, bool active) {
+    const int64_t start = split * pass.split_rows;
+    const int64_t left = smaller(pass.rows, start + pass.split_span) - start - line;
+    first = start + line;
+    steps = active && left > 0 ? int(divide(left - 1, pass.step_rows)) + 1 : 0;
+  }
+};
+
+// Threads as `lines` rows of `lanes`, where each thread keeps to one vector of columns.
+template <int kVector>
+struct Lattice : Rows {
+  static constexpr int kStates = kVector;
+  const GpuPass& pass;
+  const int line, lane;
+  int64_t first_channel;
+  int channels;
+
+  CKPY_DEVICE explicit Lattice(const GpuPass& pass)
+      : pass(pass),
+        line(pass.lanes.quotient(thread_index())),
+        lane(thread_index() - line * pass.lanes.value) {}
+
+  CKPY_DEVICE int channel_of(int state) const {
+    const int channel = pass.channels.remainder(pass.inner.quotient(lane * kVector + state));
+    return smaller(channel, channels - 1);  // idle lanes too must read something
+  }
+
+  template <class Op>
+  CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[kStates], Team team) const {
+    const int lanes = pass.lanes.value, wave_lane = thread_index() % kWave;
+    // Lanes of a wave that are `lanes` apart hold the same columns.
+    CKPY_NO_UNROLL
+    for (int distance = lanes; distance < kWave; distance *= 2) {
+      CKPY_UNROLL
+      for (auto& state : states) {
+        const auto other = shuffle_down(state, distance);
+        if (wave_lane + distance < kWave) state = op.merge(state, other);
+      }
+    }
+    auto* posted = shared_array<typename Op::State>(0);
+    const int post = lanes < kWave ? thread_index() / kWave : line;
+    if (wave_lane < lanes && post < int(pass.posts.value)) {
+      CKPY_UNROLL
+      for (int state = 0; state < kStates; ++state) {
+        posted[(post * kStates + state) * lanes + lane] = states[state];
+      }
+    }
+    block_sync();
+    // A channel has `inner` columns in each of the folded rows.
+    const int inner = pass.inner.value;
+    return team.gather(op, pass.posts.value * pass.fold * inner, [&](int index) {
+      const int own = pass.posts.quotient(index), row = pass.inner.quotient(own);
+      const int column = (row * channels + team.channel) * inner + (own - row * inner);
+      const int from = index - own * pass.posts.value;
+      return posted[(from * kStates + column % kStates) * lanes + column / kStates];
+    });
+  }
+};
+
+template <int kVector>
+struct ColumnsWalk : Lattice<kVector> {
+  using Lattice<kVector>::pass;
+  const Args& args;
+  int64_t start, stride;
+
+  CKPY_DEVICE ColumnsWalk(const Params& params, const GpuPass& pass, int64_t slab, int64_t split)
+      : Lattice<kVector>(pass), args(params.args) {
+    const Form& form = args.form;
+    const int64_t batch = form.batches > 1 ? divide(slab, pass.batch_slabs) : 0;
+    const int64_t channel = (slab - batch * pass.batch_slabs) * pass.slab_channels;
+    this->first_channel = batch * form.channels + channel;
+    this->channels = int(smaller<int64_t>(pass.slab_channels, form.channels - channel));
+    const int column = this->lane * kVector, width = this->channels * pass.inner.value * pass.fold;
+    this->choose(pass, split, this->line, this->line < pass.lines && column < width);
+    start = batch * form.batch_stride + this->first * pass.row_stride + channel * form.inner + column;
+    stride = pass.step_rows * pass.row_stride;
+  }
+
+  CKPY_DEVICE DensePlace place(int step) const { return {start + step * stride}; }
+
+  CKPY_DEVICE int64_t index(int step, int element) const {
+    const int column = this->lane * kVector + element, plane = pass.inner.quotient(column);
+    const int within = (pass.channels.quotient(plane) - plane) * pass.inner.value + column;
+    return (this->first + step * pass.step_rows) * (pass.fold * pass.inner.value) + within;
+  }
+
+  CKPY_DEVICE Offsets offsets(int channel) const {
+    return args.channel_offsets(this->first_channel + channel);
+  }
+};
+
+struct StridedWalk : Lattice<1> {
+  const Nest& nest;
+  Offsets start;
+
+  CKPY_DEVICE StridedWalk(const NestedParams& params, const GpuPass& pass, int64_t slab,
+                          int64_t split)
+      : Lattice<1>(pass), nest(params.nest) {
+    first_channel = slab * pass.slab_channels;
+    channels = int(smaller<int64_t>(pass.slab_channels, params.args.channels - first_channel));
+    choose(pass, split, line, line < pass.lines && lane < channels);
+    start = offsets(channel_of(0));
+  }
+
+  CKPY_DEVICE int64_t index(int step, int) const { return first + step * pass.step_rows; }
+
+  CKPY_DEVICE NestedPlace place(int step) const {
+    NestedPlace place{start};
+    advance<Loops::kReduced>(nest, index(step, 0), place.offsets);
+    return place;
+  }
+
+  CKPY_DEVICE Offsets offsets(int channel) const {
+    Offsets at{};
+    advance<Loops::kKept>(nest, first_channel + channel, at);
+    return at;
+  }
+};
+
+// `kLanes` threads share a channel, and take the vectors of its planes in turn. Where planes are
+// ragged, a plane is its aligned vectors and a fixed number of edge elements around them.
+template <class X, int kVector, int kLanes, bool kMayBeRagged>
+struct PlanesWalk : Rows {
+  static constexpr int kStates = 1;
+  const Args& args;
+  const GpuPass& pass;
+  const int lane = thread_index() % kLanes, own_channel = thread_index() / kLanes;
+  int64_t first_channel, start;
+  int channels;
+
+  CKPY_DEVICE PlanesWalk(const Params& params, const GpuPass& pass, int64_t slab, int64_t split)
+      : args(params.args), pass(pass), first_channel(slab * pass.slab_channels) {
+    channels = int(smaller<int64_t>(pass.slab_channels, args.channels - first_channel));
+    choose(pass, split, lane, own_channel < channels);
+    start = (first_channel + own_channel) * args.form.inner;
+  }
+
+  CKPY_DEVICE int channel_of(int) const { return smaller(own_channel, channels - 1); }
+
+  struct Spot {
+    int64_t plane, within;
+  };
+
+  // The elements of a plane that come before its first aligned vector.
+  CKPY_DEVICE int head(int64_t plane) const {
+    if (!kMayBeRagged) return 0;
+    const uint32_t origin = uint32_t(reinterpret_cast<uintptr_t>(args.data[CKPY_X]) / sizeof(X));
+    return (0 - origin - uint32_t(start + plane * args.form.outer_stride)) % kVector;
+  }
+
+  CKPY_DEVICE Spot vector_spot(int step) const {
+    const uint32_t vector = uint32_t(first) + step * uint32_t(pass.step_rows);
+    const uint32_t plane = pass.plane_vectors.quotient(vector);
+    return {plane, int64_t(vector - plane * pass.plane_vectors.value) * kVector + head(plane)};
+  }
+
+  CKPY_DEVICE int64_t edges() const {
+    return pass.ragged && own_channel < channels ? args.form.outer * pass.plane_edges.value : 0;
+  }
+
+  CKPY_DEVICE Spot edge_spot(uint32_t edge) const {
+    const uint32_t plane = pass.plane_edges.quotient(edge);
+    const int within = edge - plane * pass.plane_edges.value;
+    return {plane, within + (within < head(plane) ? 0 : int64_t(pass.plane_vectors.value) * kVector)};
+  }
+
+  CKPY_DEVICE DensePlace place(Spot spot) const {
+    return {start + spot.plane * args.form.outer_stride + spot.within};
+  }
+  CKPY_DEVICE int64_t index(Spot spot) const { return spot.plane * args.form.inner + spot.within; }
+  CKPY_DEVICE DensePlace place(int step) const { return place(vector_spot(step)); }
+  CKPY_DEVICE int64_t index(int step, int element) const {
+    return index(vector_spot(step)) + element;
+  }
+
+  CKPY_DEVICE Offsets offsets(int channel) const {
+    return args.channel_offsets(first_channel + channel);
+  }
+
+  template <class Op>
+  CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[1], Team team) const {
+    constexpr int kWidth = kLanes < kWave ? kLanes : kWave, kPosts = kLanes / kWidth;
+    const auto merged = merge_lanes(op, states[0], kWidth);
+    auto* posted = shared_array<typename Op::State>(0);
+    if (lane % kWidth == 0) posted[thread_index() / kWidth] = merged;
+    block_sync();
+    return team.gather(op, kPosts, [&](int post) { return posted[team.channel * kPosts + post]; });
+  }
+};
+
+}  // namespace ckpy
