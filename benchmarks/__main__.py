@@ -100,13 +100,12 @@ def main(arguments: list[str]) -> int:
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     (options.output / "results.md").write_text(markdown(runs, details=True), encoding="utf-8")
-    print(markdown(runs, details=False))
 
     from .chart import draw
 
     if not draw(runs, options.output / "chart.svg"):
         (options.output / "chart.svg").unlink(missing_ok=True)  # it would show an earlier run
-    print(f"Results are in {options.output}")
+    print(markdown(runs, details=False), f"Results are in {options.output}", sep="\n")
     return int(any(record.failures for run in runs for record in run.records))
 
 

@@ -1,1 +1,1 @@
-"""Python examples. From the repository root: python -m client_examples.python.NAME"""
+"""Python examples. Each is a script: python client_examples/python/NAME.py"""
