@@ -83,7 +83,11 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
 const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   const Form& form = facts.work.args.form;
   const int vector = facts.spec.vector;
-  if (form.batches > 1 || form.inner < vector) return "the planes are shorter than its vectors";
+  // A lone short plane is all edge, which only a reduction can take.
+  const bool all_edge = form.channels == 1 && facts.spec.coefficient_bytes == 0;
+  if (form.batches > 1 || (form.inner < vector && !all_edge)) {
+    return "the planes are shorter than its vectors";
+  }
   Tiling tiling;
   GpuPass& pass = tiling.pass;
   const bool aligned = facts.vectors_are_aligned();
@@ -91,7 +95,7 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   // A reduction finds its own aligned vectors; several tensors have to agree on theirs.
   if (!aligned && facts.spec.coefficient_bytes > 0) return "the buffers are not aligned to its vectors";
   if (pass.ragged && facts.spec.holds) return "the planes are not whole vectors";
-  const int64_t vectors = (form.inner - (pass.ragged ? vector - 1 : 0)) / vector;
+  const int64_t vectors = larger<int64_t>(form.inner - pass.ragged * (vector - 1), 0) / vector;
   const int64_t edges = form.inner - vectors * vector;
   if (form.outer * larger(vectors, edges) > INT32_MAX) return "a channel has 2^31 vectors or more";
 
@@ -106,7 +110,7 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   const int item = facts.work.item_bytes;
   const int64_t step_bytes = smaller<int64_t>(form.inner, tiling.lines * vector) * item;
   if (form.channels > 1) tiling.efficiency = piece_efficiency(step_bytes, form.inner * item);
-  tiling.efficiency *= form.inner / (form.inner + 4.0 * edges);  // edges go one at a time
+  tiling.efficiency /= 1 + 4.0 * edges / (form.inner + 1);  // edges go one at a time
   add_choice(facts, tilings, tiling);
   return nullptr;
 }
