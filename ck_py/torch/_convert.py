@@ -1,0 +1,105 @@
+"""`convert`, and its account of what became of each layer."""
+
+import logging
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
+
+from .. import ArgumentError
+from ._adapt import Findings, adapt, is_foreign_layer, open_endings
+from ._chains import ending_chain
+from ._classes import can_change_class, original_class
+from ._deferred import is_unobserved
+from ._layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, KernelBatchNorm, SyncBatchNorm
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_logger = logging.getLogger("ck_py")
+
+OURS: dict[type, type] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+
+
+def convert(model: Model, *, fuse: bool = True, sync: bool = False) -> Model:
+    """Makes the model's batchnorms run on ck_py's kernels, in place, and returns the model.
+
+    `fuse` also joins each to the ReLU, or the addition and ReLU, that follows it, where that is
+    provably the same computation. `sync` makes them `SyncBatchNorm`. Every module, parameter, hook
+    and state-dict key stays. The `ck_py` logger tells, at level INFO, what became of each layer.
+    """
+    check_model(model)
+    modules = list(model.modules())
+    for module in modules:
+        _swap(module, sync)
+        if is_foreign_layer(original_class(module)):
+            adapt(module, fuse=fuse)
+    findings = Findings()
+    for module in modules:
+        found = adapt(module, fuse=fuse)
+        findings.chains += found.chains
+        findings.unread += found.unread
+    open_endings(findings.chains)
+    _report(model, findings, fuse, sync)
+    return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is of type {type(model).__name__}; use a torch.nn.Module")
+
+
+def _swap(layer: Any, sync: bool) -> None:
+    kind = OURS.get(type(layer), type(layer))
+    if sync and kind in (BatchNorm1d, BatchNorm2d, BatchNorm3d):
+        layer._ck_py_unsynchronized = kind  # for revert
+        kind, layer.process_group = SyncBatchNorm, None
+    if kind is not type(layer):
+        layer.__class__ = kind
+
+
+def _report(model: nn.Module, findings: Findings, fuse: bool, sync: bool) -> None:
+    outcomes: dict[nn.Module, str] = {}
+    for child, method in findings.unread:
+        if chain := ending_chain(child):
+            outcomes[chain.layer] = (
+                f"swapped, not fused: the source of {method} is missing, or is not what is running"
+            )
+    for chain in sorted(findings.chains, key=lambda chain: chain.obstacle is None):
+        if chain.obstacle is not None:
+            outcomes[chain.layer] = f"swapped, not fused: {chain.obstacle}"
+            continue
+        outcomes[chain.layer] = "fused with " + ("add and ReLU" if chain.added else "ReLU")
+        if not all(map(is_unobserved, (chain.layer, *chain.through))):
+            outcomes[chain.layer] += ", but not while hooks watch its result"
+    unfused = "swapped, not fused: no ReLU provably takes its result" if fuse else "swapped"
+    unsynchronized = []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (_BatchNorm, _LazyNormBase)):
+            continue
+        name = name or type(layer).__name__
+        if isinstance(layer, KernelBatchNorm):
+            _logger.info("%s: %s", name, outcomes.get(layer, unfused))
+        else:
+            _logger.info("%s: left as it is: %s", name, _why_left(layer))
+        if sync and not isinstance(layer, (SyncBatchNorm, nn.SyncBatchNorm)):
+            unsynchronized.append(f"{name} ({type(layer).__name__})")
+    if unsynchronized:
+        warnings.warn(
+            "sync=True synchronizes only PyTorch's and ck_py's own layer classes, so these use "
+            f"each rank's own batch: {', '.join(unsynchronized)}",
+            stacklevel=3,
+        )
+
+
+def _why_left(layer: nn.Module) -> str:
+    if isinstance(layer, _LazyNormBase):
+        return "it is lazy; run the model once before converting it"
+    if not can_change_class(layer):
+        return "it is parametrized or wrapped; convert the model first"
+    return f"{type(layer).__name__} has a forward that ck_py cannot stand in for"

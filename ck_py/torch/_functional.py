@@ -1,0 +1,162 @@
+"""`batch_norm`, and the path from a layer to its launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function
+
+from .. import Activation, ArgumentError
+from .._activation import activation_of
+from . import _library
+from ._checks import AnyActivation, check_call, check_eps
+from ._collectives import gather
+from ._gradients import gradients
+from ._kernels import kernels_for
+from ._library import Operators, is_traced
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    use_global_stats: bool | None = None,
+    activation: Activation | str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, then `activation(result + residual)`, in one kernel.
+
+    `use_global_stats=None` follows `training`. True always uses the running statistics and never
+    updates them; False always uses the batch's and updates them. A residual takes no activation
+    or "relu", and has the input's shape and dtype.
+    """
+    tensors = (input, running_mean, running_var, weight, bias, residual)
+    for name, tensor in zip(_TENSOR_NAMES, tensors, strict=True):
+        if isinstance(tensor, Tensor) or (tensor is None and name != "input"):
+            continue
+        if isinstance(tensor, torch.fx.Proxy):
+            options = {"use_global_stats": use_global_stats, "activation": activation}
+            arguments = (*tensors[:5], training, momentum, eps)
+            node: Tensor = handle_torch_function(
+                batch_norm, (tensor,), *arguments, residual=residual, **options
+            )
+            return node
+        raise ArgumentError(f"{name} is of type {type(tensor).__name__}; use a torch.Tensor")
+    if not (activation is None or isinstance(activation, (str, Activation))):
+        activation = activation_of(activation)  # which says what would do
+    frozen = not training if use_global_stats is None else bool(use_global_stats)
+    return normalize(
+        input, weight, bias, residual, running_mean, running_var, frozen, momentum, eps, activation
+    )
+
+
+_TENSOR_NAMES = ("input", "running_mean", "running_var", "weight", "bias", "residual")
+
+
+def normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    frozen: bool,
+    momentum: float | Tensor,
+    eps: float,
+    activation: AnyActivation,
+    group: str | None = None,
+) -> Tensor:
+    """`mean` and `var` are the running statistics, and `frozen` normalises with them."""
+    if not eps > 0:
+        check_eps(eps, frozen)
+    if frozen or mean is None or var is None:
+        momentum = 0.0
+    elif momentum is None:
+        raise ArgumentError("momentum is None; use a number, or a layer for a cumulative average")
+    elif isinstance(momentum, Tensor) or not 0 <= momentum <= 1:
+        # PyTorch takes any momentum, and one in a tensor must not be waited for. Kernels take
+        # neither, so they give the batch's statistics, which are blended in here.
+        batch = (mean.clone(), var.clone())
+        y = normalize(x, weight, bias, residual, *batch, False, 1.0, eps, activation, group)
+        with torch.no_grad():
+            for old, latest in zip((mean, var), batch, strict=True):
+                share = momentum.to(old.dtype) if isinstance(momentum, Tensor) else momentum
+                old.lerp_(latest, share)
+        return y
+
+    call = (x, weight, bias, residual, mean, var, frozen)
+    if is_traced(x) or (residual is not None and type(residual) is not Tensor):
+        check_call(*call, activation, group is not None)
+        if x.numel() == 0 and group is None:
+            return _empty_result(x, weight, bias, residual)
+        return _library.normalize(*call, float(momentum), float(eps), activation, group)
+
+    kernels = kernels_for(*call, activation, group is not None)
+    partials = None
+    if group is not None:
+        partials = gather(kernels.moments(x.detach()), group, traced=False)
+    elif kernels.is_empty:
+        return _empty_result(x, weight, bias, residual)
+    running: tuple[Tensor, ...] = ()
+    if mean is not None and var is not None:
+        running = (mean, var) if frozen else (mean, var, mean, var)
+    # Forward-mode tangents ignore grad mode; autograd refuses them, where a launch would drop them.
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        y = _apply(x, weight, bias, residual, (kernels, running, momentum, eps, partials, group))
+    else:
+        y = kernels.forward(x, weight, bias, residual, running, momentum, eps, False, partials)[0]
+    if len(running) == 4:
+        torch._C._increment_version(running[2:])
+    return y
+
+
+def _empty_result(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """There is nothing to compute, but every input is owed a gradient of zero."""
+    y = x.clone() if residual is None else x + residual
+    for parameter in (weight, bias):
+        if parameter is not None:
+            y = y + parameter.sum().to(x.dtype)
+    return y
+
+
+class CkPyBatchNorm(torch.autograd.Function):
+    """Its name is what profiles and `grad_fn` show."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        call: tuple[Any, ...],
+    ) -> Tensor:
+        kernels, running, momentum, eps, partials, group = call
+        y: Tensor
+        y, statistics, mask = kernels.forward(
+            x, weight, bias, residual, running, momentum, eps, True, partials
+        )
+        ctx.save_for_backward(x, weight, bias, statistics, mask)
+        ctx.call = (kernels, eps, group)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, eps, group = ctx.call
+        if is_traced(dy):
+            kernels = Operators(kernels.frozen, kernels.activation, kernels.layout)
+        return *gradients(kernels, dy, ctx.saved_tensors, ctx.needs_input_grad, eps, group), None
+
+
+# Function.apply spends microseconds on functorch, which `is_traced` has ruled out.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, CkPyBatchNorm).apply
