@@ -188,18 +188,18 @@ def _describe_infer(call: Call, axis: Axes, activation: object) -> Problem:
 _FORWARD = Operation(
     _describe_forward,
     ("x", "residual", "out", "scale", "bias", "running_mean", "running_var"),
-    full_size=3,
+    full_size=(0, 1, 2),
     scalars=("epsilon", "momentum"),
 )
 _BACKWARD = Operation(
     _describe_backward,
     ("x", "dy", "out", "scale", "bias", "mean", "var", "inv_std", "mask"),
-    full_size=3,
+    full_size=(0, 1, 2),
     scalars=("epsilon",),
 )
 _INFER = Operation(
     _describe_infer,
     ("x", "residual", "out", "scale", "bias", "mean", "var", "inv_std"),
-    full_size=3,
+    full_size=(0, 1, 2),
     scalars=("epsilon",),
 )

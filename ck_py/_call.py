@@ -18,8 +18,9 @@ class Operation:
 
     describe: Callable[..., Problem]
     arrays: tuple[str, ...]
-    """The names of its array arguments: x, the others that are shaped like x, then the rest."""
-    full_size: int
+    """The names of its array arguments, x first."""
+    full_size: tuple[int, int, int] = (0, 0, 0)
+    """The places of those that are shaped like x, whose alignment chooses the instance."""
     scalars: tuple[str, ...] = ()
 
 

@@ -98,4 +98,4 @@ def _describe(call: Call) -> Problem:
     return Problem("checksum", call.operands)
 
 
-_CHECKSUM = Operation(_describe, ("data",), full_size=1)
+_CHECKSUM = Operation(_describe, ("data",))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cffi
 
+from ._binding import open_shared
 from ._errors import ArgumentError, DeviceError
 from ._settings import host_target, parse_target, runs_on_host
 from .generator import Target
@@ -55,7 +56,7 @@ def _ffi() -> Any:
 def _open(*names: str, flags: int = 0) -> Any:
     for name in names:
         try:
-            return _ffi().dlopen(name, flags)
+            return open_shared(_ffi(), name, flags)
         except OSError:
             continue
     return None
@@ -90,7 +91,7 @@ def _hip_runtime() -> Any:
     # A framework may bundle a runtime. Made global, that one serves our modules too.
     names = (*_mapped_hip_runtimes(), f"{rocm}/lib/libamdhip64.so", "libamdhip64.so")
     versioned = (f"libamdhip64.so.{major}" for major in (7, 6, 5))
-    return _open(*names, *versioned, flags=os.RTLD_GLOBAL | os.RTLD_NOW)
+    return _open(*names, *versioned, flags=os.RTLD_GLOBAL)
 
 
 def _ask(function: Any, *arguments: int) -> int:

@@ -1,13 +1,23 @@
 """Runs a call: finds its cached plan, allocates its outputs, and launches it."""
 
 import re
+import struct
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress, count
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ._arrays import INSPECTORS, NeedsConversionError, UnusableError, adapted, stream_for
+from ._arrays import (
+    INSPECTORS,
+    NeedsConversionError,
+    Recogniser,
+    UnusableError,
+    adapted,
+    recogniser_of,
+    stream_for,
+)
 from ._call import Call, Operation
 from ._devices import HOST, Device
 from ._errors import ArgumentError
@@ -17,6 +27,8 @@ from ._problem import Problem
 from ._settings import host_setting
 
 _DESCRIBE_ONLY = object()
+# Inspecting this many costs no more than a shortcut does.
+_FEW_ARRAYS = 3
 
 
 class _DescribedError(Exception):
@@ -29,63 +41,128 @@ class _Prepared:
     def __init__(self, operation: Operation, call: Call, plan: NativePlan) -> None:
         self.operation = operation
         self.plan = plan
+        plan.take_addresses_from(call.slots)
         self.adapter = call.adapter
-        self.device = call.x.device
-        self.on_host = self.device == HOST
-        self.written = call.written
+        self.ordinal = call.x.device.ordinal
+        self.on_host = call.x.device == HOST
         self.argument_names = call.argument_names
+        self.checks = [(slot, a.is_writable) for slot, a in call.written if a.is_writable]
+        # Only PyTorch keeps versions, so one call marks them all.
+        self.marked = [slot for slot, owner in call.written if owner.mark_written]
+        self.mark_written = next((a.mark_written for _, a in call.written if a.mark_written), None)
         self.allocators = call.allocators
-        self.operand_addresses = itemgetter(*call.slots)
         # `run` ends its arrays with a None. Picking that last keeps a single result in a tuple.
         self.results = itemgetter(*(-1 if slot is None else slot for slot in call.results), -1)
         self.allocate_workspace = None
         if plan.workspace_size and not self.on_host:
             size = (plan.workspace_size,)
-            self.allocate_workspace = call.adapter.allocator(self.device, "u8", size, (1,))
+            self.allocate_workspace = call.adapter.allocator(call.x.device, "u8", size, (1,))
 
-    def run(self, arrays: Sequence[Any], addresses: list[int], scalars: Sequence[Any]) -> Any:
-        for slot, owner in self.written:
-            if not owner.is_writable(arrays[slot]):
+    def run(self, arrays: tuple[Any, ...], addresses: list[int], scalars: Sequence[Any]) -> Any:
+        for slot, is_writable in self.checks:
+            if not is_writable(arrays[slot]):
                 name = self.operation.arrays[slot]
                 raise ArgumentError(f"{name} is read-only; it must be writable")
-        adapter, plan = self.adapter, self.plan
-        outputs = [allocate() for allocate in self.allocators]
-        addresses += map(adapter.address, outputs)
-        workspace = self.allocate_workspace() if self.allocate_workspace else None
-        if plan.poisons:
-            for array in outputs if workspace is None else (*outputs, workspace):
-                adapter.poison(array)
+        address_of = self.adapter.address
+        for allocate in self.allocators:
+            output = allocate()
+            arrays += (output,)
+            addresses.append(address_of(output))
+            if NativePlan.poisons:
+                self.adapter.poison(output)
         try:
-            plan.run(
-                self.operand_addresses(addresses),
-                scalars,
-                0 if workspace is None else adapter.address(workspace),
-                0 if self.on_host else adapter.current_stream(self.device.ordinal),
-            )
+            if self.on_host:
+                self.plan.run(addresses, scalars, 0, 0)
+            else:
+                self._launch(addresses, scalars)
         except ArgumentError as error:
             raise _reworded(error, self.argument_names) from None
-        except (TypeError, ValueError, OverflowError, RuntimeError):
+        except struct.error:
             require_numbers(self.operation.scalars, scalars)
             raise
-        if workspace is not None:
-            adapter.retire_workspace(workspace, self.device.ordinal)
-        for slot, owner in self.written:
-            owner.mark_written(arrays[slot])
-        return self.results((*arrays, *outputs, None))
+        if self.mark_written:
+            self.mark_written([*map(arrays.__getitem__, self.marked)])
+        return self.results((*arrays, None))
+
+    def _launch(self, addresses: list[int], scalars: Sequence[Any]) -> None:
+        """Each call takes a workspace from the array library, which orders its reuse by stream."""
+        adapter = self.adapter
+        stream = adapter.current_stream(self.ordinal)
+        if self.allocate_workspace is None:
+            self.plan.run(addresses, scalars, 0, stream)
+            return
+        workspace = self.allocate_workspace()
+        if NativePlan.poisons:
+            adapter.poison(workspace)
+        self.plan.run(addresses, scalars, adapter.address(workspace), stream)
+        adapter.retire_workspace(workspace, self.ordinal)
+
+
+class _Shortcut:
+    """The call that was last prepared with this shape of x, and a quick way to know it again."""
+
+    def __init__(
+        self, prepared: _Prepared, arrays: Sequence[Any], recognise: Recogniser, alignment: int
+    ) -> None:
+        self.prepared = prepared
+        self._recognise = recognise
+        self._alignment = alignment
+        self._is_given = [array is not None for array in arrays]
+        places = count()
+        self._spread = itemgetter(*(next(places) if g else -1 for g in self._is_given), -1)
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int] | None:
+        found = self._recognise([*compress(arrays, self._is_given)])
+        if found is None:
+            return None
+        *addresses, _ = self._spread((*found, 0))
+        first, second, third = self.prepared.operation.full_size
+        bits = addresses[first] | addresses[second] | addresses[third] | 16
+        return addresses if bits & -bits == self._alignment else None
 
 
 _prepared: PlanCache[_Prepared] = PlanCache()
+_shortcuts: PlanCache[_Shortcut] = PlanCache()
+_kinds_with_shortcuts: set[type] = set()
 
 
 def execute(
     operation: Operation,
-    arrays: Sequence[Any],
+    arrays: tuple[Any, ...],
     settings: tuple[Hashable, ...],
     scalars: Sequence[Any],
     instance: object,
     stream: Any,
 ) -> Any:
     """Returns the results in the order that the operation declares them, and then a None."""
+    addresses = None
+    if type(arrays[0]) in _kinds_with_shortcuts and len(arrays) > _FEW_ARRAYS:
+        try:
+            shortcut = _shortcuts[_shortcut_key(operation, arrays, settings, instance)]
+        except (KeyError, TypeError, RuntimeError):
+            pass
+        else:
+            prepared, addresses = shortcut.prepared, shortcut.addresses(arrays)
+    if addresses is None:
+        try:
+            prepared, addresses = _look_up(operation, arrays, settings, instance)
+        except NeedsConversionError:
+            return _execute_converted(operation, arrays, settings, scalars, instance, stream)
+    if stream is None or prepared.on_host:
+        return prepared.run(arrays, addresses, scalars)
+    with prepared.adapter.on_stream(prepared.ordinal, stream):
+        return prepared.run(arrays, addresses, scalars)
+
+
+def _shortcut_key(
+    operation: Operation, arrays: tuple[Any, ...], settings: tuple[Hashable, ...], instance: object
+) -> Hashable:
+    return operation, settings, instance, host_setting(), arrays[0].shape, *map(type, arrays)
+
+
+def _look_up(
+    operation: Operation, arrays: tuple[Any, ...], settings: tuple[Hashable, ...], instance: object
+) -> tuple[_Prepared, list[int]]:
     signature: list[Hashable] = [operation, settings, instance, host_setting()]
     addresses = []
     try:
@@ -97,28 +174,23 @@ def execute(
                 layout, address = INSPECTORS[type(array)](array)
                 signature.append(layout)
                 addresses.append(address)
-        bits = 16
-        for address in addresses[: operation.full_size]:
-            bits |= address
-        signature.append(bits & -bits)
-        key = tuple(signature)
-        try:
-            prepared = _prepared.get(key)
-        except TypeError:  # Describing the call names the argument that cannot be hashed.
-            prepared = None
-        if prepared is None:
-            prepared = _prepare(operation, arrays, settings, instance, alignment_of(bits))
-            _prepared.put(key, prepared)
     except UnusableError as error:
         raise ArgumentError(f"{operation.arrays[len(addresses)]} {error}") from None
-    except NeedsConversionError:
-        prepared = None
-    if prepared is None:
-        return _execute_converted(operation, arrays, settings, scalars, instance, stream)
-    if stream is None or prepared.on_host:
-        return prepared.run(arrays, addresses, scalars)
-    with prepared.adapter.on_stream(prepared.device.ordinal, stream):
-        return prepared.run(arrays, addresses, scalars)
+    first, second, third = operation.full_size
+    alignment = alignment_of(addresses[first] | addresses[second] | addresses[third])
+    key = (*signature, alignment)
+    try:
+        return _prepared[key], addresses
+    except (KeyError, TypeError):  # Describing the call names an argument that cannot be hashed.
+        pass
+    prepared = _prepared.put(key, _prepare(operation, arrays, settings, instance, alignment))
+    if prepared.adapter.is_slow_to_inspect and len(arrays) > _FEW_ARRAYS:
+        recognise = recogniser_of([array for array in arrays if array is not None])
+        if recognise is not None:
+            _kinds_with_shortcuts.add(type(arrays[0]))
+            shortcut = _Shortcut(prepared, arrays, recognise, alignment)
+            _shortcuts.put(_shortcut_key(operation, arrays, settings, instance), shortcut)
+    return prepared, addresses
 
 
 def _prepare(
@@ -161,7 +233,7 @@ def _execute_converted(
                 stand_ins[id(array)] = _in_native_order(adapted(array, handle))
         except UnusableError as error:
             raise ArgumentError(f"{name} {error}") from None
-    converted = [stand_ins.get(id(array)) for array in arrays]
+    converted = tuple(stand_ins.get(id(array)) for array in arrays)
     results = execute(operation, converted, settings, scalars, instance, stream)
     originals = {}
     for name, array, stand_in in zip(operation.arrays, arrays, converted, strict=True):
@@ -185,8 +257,8 @@ def require_numbers(names: Sequence[str], values: Sequence[Any]) -> None:
     """`names` belong to the last of `values`."""
     for name, value in zip(reversed(names), reversed(values), strict=False):
         try:
-            type(value).__float__(value)
-        except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
+            struct.pack("d", value)
+        except struct.error:
             raise ArgumentError(f"{name} is {value!r}; it must be a number") from None
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _cache
-from ._binding import interface, text
+from ._binding import interface, open_shared, text
 from ._devices import HOST, Device, device_for, require_one_hip_runtime, target_of
 from ._errors import ArgumentError, BuildError, Error, Status, error_for
 from .generator import Instance, SpecError, Target
@@ -25,7 +25,7 @@ class Library:
         self._loaded: set[Path] = set()
         self.ffi = interface()
         try:
-            self.c: Any = self.ffi.dlopen(str(path), os.RTLD_NOW)
+            self.c: Any = open_shared(self.ffi, str(path))
         except OSError as error:
             raise BuildError(f"{error}. Delete {path.parent} to have it built again") from None
         self._check_runtime()

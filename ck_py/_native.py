@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from operator import itemgetter
+from struct import Struct, calcsize
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,6 +31,13 @@ __all__ = [
     "host_setting",
     "plan_for",
 ]
+
+# ckpy_plan_run_with_scalars. Its arrays go as bytes, which struct packs faster than cffi does.
+_RUN_ON_BYTES = (
+    "ckpy_status(*)(ckpy_plan*, char*, int32_t, char*, int32_t, ckpy_address, size_t, ckpy_stream)"
+)
+_PACK_SCALARS = [Struct(f"{count}d").pack for count in range(10)]
+_ABSENT = f"{calcsize('P')}x"
 
 _Value = TypeVar("_Value")
 _caches: "weakref.WeakValueDictionary[int, PlanCache[Any]]" = weakref.WeakValueDictionary()
@@ -85,16 +93,23 @@ class NativePlan:
     ) -> None:
         c = library.c
         self.library = library
-        self._handle = library.ffi.gc(_create(library, handle, instance), c.ckpy_plan_destroy)
+        self._handle = _create(library, handle, instance)
+        # Not ffi.gc, which at exit may call a function that is already torn down.
+        weakref.finalize(self, c.ckpy_plan_destroy, self._handle).atexit = False
         self.instance = text(c.ckpy_plan_instance(self._handle))
         self.workspace_size: int = c.ckpy_plan_workspace_size(self._handle)
         self.bytes_moved: int = c.ckpy_plan_bytes_moved(self._handle)
         self._borrows_workspace = device == HOST and self.workspace_size > 0
-        self._run = c.ckpy_plan_run_with_scalars
-        places = {library.constant(o.role): n for n, o in enumerate(problem.operands)}
-        self._role_count = max(places) + 1
-        # The absent roles pick the 0 that `run` appends.
-        self._by_role = itemgetter(*(places.get(role, -1) for role in range(self._role_count)))
+        self._run = library.ffi.cast(_RUN_ON_BYTES, c.ckpy_plan_run_with_scalars)
+        self._places = {library.constant(o.role): n for n, o in enumerate(problem.operands)}
+        self._role_count = max(self._places) + 1
+        fields = ("P" if role in self._places else _ABSENT for role in range(self._role_count))
+        self._pack_buffers = Struct("".join(fields)).pack
+        self.take_addresses_from(range(len(problem.operands)))
+
+    def take_addresses_from(self, slots: Sequence[int]) -> None:
+        """Makes `run` find the address of operand n at `addresses[slots[n]]`."""
+        self._by_role = itemgetter(*(slots[self._places[role]] for role in sorted(self._places)))
 
     def run(
         self, addresses: Sequence[int], scalars: Sequence[float], workspace: int, stream: int
@@ -111,9 +126,9 @@ class NativePlan:
             workspace = _host_workspace.address
         status = self._run(
             self._handle,
-            self._by_role((*addresses, 0)),
+            self._pack_buffers(*self._by_role(addresses)),
             self._role_count,
-            scalars,
+            _PACK_SCALARS[len(scalars)](*scalars),
             len(scalars),
             workspace,
             self.workspace_size,

@@ -172,9 +172,9 @@ def _describe_l1_backward(call: Call) -> Problem:
     return Problem("l1_norm_backward", call.operands)
 
 
-_REDUCE = Operation(_describe_reduce, ("x", "out"), full_size=1, scalars=("alpha", "beta"))
-_INDEXED = Operation(_describe_indexed, ("x",), full_size=1)
-_MOMENTS = Operation(_describe_moments, ("x",), full_size=1)
+_REDUCE = Operation(_describe_reduce, ("x", "out"), scalars=("alpha", "beta"))
+_INDEXED = Operation(_describe_indexed, ("x",))
+_MOMENTS = Operation(_describe_moments, ("x",))
 _L1_BACKWARD = Operation(
-    _describe_l1_backward, ("x", "out", "dout"), full_size=2, scalars=("dout",)
+    _describe_l1_backward, ("x", "out", "dout"), full_size=(0, 1, 1), scalars=("dout",)
 )

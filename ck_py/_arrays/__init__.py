@@ -1,13 +1,13 @@
 """Adapters between array libraries and plain addresses."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._devices import HOST
-from .base import Adapter, Layout, NeedsConversionError, UnusableError, stream_handle
+from .base import Adapter, Layout, NeedsConversionError, Recogniser, UnusableError, stream_handle
 from .dlpack import DLPackAdapter, DLPackArray, copy_bytes, import_array
 from .ndarray import NumpyAdapter
 
@@ -17,10 +17,12 @@ __all__ = [
     "Adapter",
     "Layout",
     "NeedsConversionError",
+    "Recogniser",
     "UnusableError",
     "adapted",
     "as_array",
     "copy_bytes",
+    "recogniser_of",
     "stream_for",
     "stream_handle",
 ]
@@ -88,6 +90,14 @@ def as_array(data: Any, stream: int) -> Any:
             return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
         except (TypeError, ValueError):
             raise error from None
+
+
+def recogniser_of(arrays: Sequence[Any]) -> Recogniser | None:
+    """See Adapter.recogniser. Only arrays of one library have one."""
+    adapters = [ADAPTERS.get(type(array)) for array in arrays]
+    if adapters[0] is None or len({*map(type, adapters)}) > 1:
+        return None
+    return adapters[0].recogniser(arrays)
 
 
 def stream_for(array: Any, stream: Any) -> int:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from .._devices import Device
 from .._errors import ArgumentError
 
+# Gives the addresses of arrays that it knows, and None for any others.
+Recogniser = Callable[[Sequence[Any]], Sequence[int] | None]
+
 
 class Layout(NamedTuple):
     device: Device
@@ -27,6 +30,11 @@ class NeedsConversionError(Exception):
 
 
 class Adapter(ABC):
+    is_slow_to_inspect = False
+    # Each is None where the library has no such notion, which saves every call the question.
+    is_writable: Callable[[Any], bool] | None = None
+    mark_written: Callable[[list[Any]], None] | None = None
+
     @staticmethod
     @abstractmethod
     def inspect(array: Any) -> tuple[Hashable, int]:
@@ -49,10 +57,8 @@ class Adapter(ABC):
     def poison(self, array: Any) -> None:
         """Sets every bit of an array that `allocator` made."""
 
-    def is_writable(self, array: Any) -> bool:
-        return True
-
-    def mark_written(self, array: Any) -> None:
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """A faster way than `inspect` to take arrays that are just like these, if there is one."""
         return None
 
     def current_stream(self, ordinal: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -186,6 +187,8 @@ def allocate(layout: Layout) -> DLPackArray:
 
 
 class DLPackAdapter(Adapter):
+    is_writable = attrgetter("_writable")
+
     @staticmethod
     def inspect(array: Any) -> tuple[Hashable, int]:
         return array._layout, array._address
@@ -209,9 +212,6 @@ class DLPackAdapter(Adapter):
         layout = array._layout
         ones = np.full(math.prod(layout.shape) * layout.item_bytes, 0xFF, np.uint8)
         copy_bytes(layout.device, array._address, address_of(ones), ones.size, array._stream)
-
-    def is_writable(self, array: Any) -> bool:
-        return bool(array._writable)
 
     def current_stream(self, ordinal: int) -> int:
         return _stream.get()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import _cffi_backend
@@ -10,31 +11,29 @@ import numpy as np
 
 from .._devices import HOST, Device
 from .._dtypes import ITEM_BYTES, SHORT_NAMES, numpy_dtype
-from .base import Adapter, Layout, UnusableError
+from .._layout import dense_strides
+from .base import Adapter, Layout, Recogniser, UnusableError
+
+# `__array_interface__` takes microseconds, which would be most of a small call. NumPy's binary
+# interface fixes an array's address as the field after the object header, so that is read directly,
+# as `_WORDS[id(array) >> 3]`, once a trial has shown it to be there.
+_WORDS: Any = _cffi_backend.FFI().cast("uintptr_t*", object.__basicsize__)
 
 
-def _address_by_interface(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def _fastest_address_reader() -> Callable[[Any], int]:
-    """`__array_interface__` takes two microseconds, which would be most of a small call.
-
-    NumPy's binary interface fixes an array's address as the field after the object header. That
-    is read directly, once a trial has shown it to be there.
-    """
+def _header_holds_address() -> bool:
     if sys.implementation.name != "cpython" or sys.maxsize < 2**32:
-        return _address_by_interface
-    words: Any = _cffi_backend.FFI().cast("uintptr_t*", object.__basicsize__)
-
-    def address(array: Any) -> int:
-        return words[id(array) >> 3]  # type: ignore[no-any-return]
-
+        return False
     trial = np.empty(2)[1:]
-    return address if address(trial) == _address_by_interface(trial) else _address_by_interface
+    return bool(_WORDS[id(trial) >> 3] == trial.__array_interface__["data"][0])
 
 
-address_of = _fastest_address_reader()
+_DIRECT = _header_holds_address()
+_APPEARANCE = attrgetter("shape", "strides", "dtype", "flags.writeable")
+
+
+def address_of(array: Any) -> int:
+    address: int = _WORDS[id(array) >> 3] if _DIRECT else array.__array_interface__["data"][0]
+    return address
 
 
 def layout_of(array: Any, device: Device) -> Layout:
@@ -47,11 +46,13 @@ def layout_of(array: Any, device: Device) -> Layout:
 
 
 class NumpyAdapter(Adapter):
-    address = staticmethod(address_of)  # type: ignore[assignment]
+    is_writable = attrgetter("flags.writeable")
+    address = staticmethod(address_of)
 
     @staticmethod
     def inspect(array: Any) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype), address_of(array)
+        address = _WORDS[id(array) >> 3] if _DIRECT else address_of(array)
+        return (array.shape, array.strides, array.dtype), address
 
     def layout(self, array: Any) -> Layout:
         return layout_of(array, HOST)
@@ -59,14 +60,21 @@ class NumpyAdapter(Adapter):
     def allocator(
         self, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Any]:
-        if len(shape) <= 1 or 0 in shape:
+        if strides == dense_strides(shape) or 0 in shape:
             return partial(np.empty, shape, numpy_dtype(dtype))
         byte_strides = tuple(stride * ITEM_BYTES[dtype] for stride in strides)
         construct: Any = np.ndarray
         return partial(construct, shape, numpy_dtype(dtype), None, 0, byte_strides)
 
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        kinds, known = [*map(type, arrays)], [*map(_APPEARANCE, arrays)]
+
+        def recognise(given: Sequence[Any]) -> list[int] | None:
+            if [*map(type, given)] != kinds or [*map(_APPEARANCE, given)] != known:
+                return None
+            return [_WORDS[id(array) >> 3] for array in given]
+
+        return recognise if _DIRECT else None
+
     def poison(self, array: Any) -> None:
         array.ravel("K").view(np.uint8).fill(0xFF)
-
-    def is_writable(self, array: Any) -> bool:
-        return array.flags.writeable  # type: ignore[no-any-return]

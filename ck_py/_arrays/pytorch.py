@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from .._devices import HOST, Device
 from .._dtypes import LONG_NAMES
 from .._errors import ArgumentError
-from .base import Adapter, Layout, UnusableError, stream_handle
+from .base import Adapter, Layout, Recogniser, UnusableError, stream_handle
 
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, long) for name, long in LONG_NAMES.items()}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -35,8 +35,33 @@ def device_of(device: torch.device) -> Device:
     return Device(_PLATFORM, torch.cuda.current_device() if device.index is None else device.index)
 
 
+def _guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+    """torch.compile's check of type, device, dtype, layout and flags. It is in C++, and so takes
+    a tenth of the time of `inspect`. It is also private, so we can do without it."""
+    try:
+        guards: Any = torch._C._dynamo.guards
+        check: Callable[..., bool] = guards.TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        ).check
+        return check if check(*tensors) else None
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+
+
+@cache
+def _guards_work() -> bool:
+    memory = torch.empty(4, dtype=torch.float32, device="cpu")
+    check = _guard([memory[:2]])
+    unlike = (memory, memory[::2], memory[:2].double(), memory[:2].to("meta"), None)
+    return check is not None and check(memory[2:]) and not any(map(check, unlike))
+
+
 class TorchAdapter(Adapter):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    is_slow_to_inspect = True
+    mark_written = staticmethod(torch.autograd.graph.increment_version)
     current_stream = staticmethod(current_stream)  # type: ignore[assignment]
 
     @staticmethod
@@ -64,13 +89,28 @@ class TorchAdapter(Adapter):
         self, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Any]:
         where = torch.device("cpu") if device == HOST else torch.device("cuda", device.ordinal)
-        return partial(torch.empty_strided, shape, strides, dtype=_DTYPES[dtype], device=where)
+        # PyTorch takes longer to parse a dtype and a device than to copy another tensor's.
+        model = torch.empty(0, dtype=_DTYPES[dtype], device=where)
+        if len(shape) == 1:
+            return partial(model.new_empty, shape[0])
+        return partial(model.new_empty_strided, shape, strides)
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        check = _guard(arrays) if _guards_work() else None
+        if check is None:
+            return None
+        wants_gradient = any(array.requires_grad for array in arrays)
+        address = torch.Tensor.data_ptr
+
+        def recognise(given: Sequence[Any]) -> list[int] | None:
+            if not check(*given) or (wants_gradient and torch.is_grad_enabled()):
+                return None
+            return [*map(address, given)]
+
+        return recognise
 
     def poison(self, array: Any) -> None:
         array.as_strided((array.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
-
-    def mark_written(self, array: Any) -> None:
-        torch.autograd.graph.increment_version(array)
 
     def on_stream(self, ordinal: int, stream: Any) -> AbstractContextManager[Any]:
         cuda: Any = torch.cuda

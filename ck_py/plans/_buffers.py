@@ -1,36 +1,39 @@
 """Checks the buffers of an `execute` against their descriptions."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from .._arrays import ADAPTERS, Adapter, Layout, NeedsConversionError, UnusableError, as_array
+from .._arrays import ADAPTERS, Layout, NeedsConversionError, UnusableError, as_array
 from .._devices import HOST, Device
 from .._errors import ArgumentError, Status
 from .._layout import is_dense
 from .._problem import Operand
 
 _MOST_LAYOUTS = 16
+Marker = Callable[[list[Any]], None]
+# What must be asked of a buffer before a run, and done to it after: see Adapter.
+Duties = tuple[Callable[[Any], bool] | None, Marker | None]
 
 
 class Slot:
     """A buffer's place in a plan. It remembers the layouts that passed, to check each only once."""
 
-    def __init__(self, name: str, device: Device, is_output: bool) -> None:
+    def __init__(self, name: str, device: Device) -> None:
         self.name = name
         self.device = device
-        self.is_output = is_output
-        self.accepted: dict[Hashable, Adapter] = {}
+        self.is_output = False
+        self.accepted: dict[Hashable, Duties] = {}
 
-    def accept(self, buffer: Any, stream: int) -> tuple[Any, int, Adapter | None]:
-        """The slow path. Gives the array that stands for `buffer`, its address and its adapter."""
+    def accept(self, buffer: Any, stream: int) -> tuple[Any, int, Duties]:
+        """The slow path. Gives the array that stands for `buffer`, its address and duties."""
         if isinstance(buffer, int | np.integer) and not isinstance(buffer, bool):
             if not 0 <= int(buffer) < 2**64:
                 raise self.mismatch(f"is {buffer}, which is no address")
-            return buffer, int(buffer), None
+            return buffer, int(buffer), (None, None)
         try:
             array = as_array(buffer, stream)
             adapter = ADAPTERS[type(array)]
@@ -43,8 +46,9 @@ class Slot:
         self.check(layout)
         if len(self.accepted) >= _MOST_LAYOUTS:
             self.accepted.clear()
-        self.accepted[key] = adapter
-        return array, address, adapter
+        duties = (adapter.is_writable, adapter.mark_written) if self.is_output else (None, None)
+        self.accepted[key] = duties
+        return array, address, duties
 
     def check(self, layout: Layout) -> None:
         raise NotImplementedError
@@ -54,8 +58,8 @@ class Slot:
 
 
 class TensorSlot(Slot):
-    def __init__(self, uid: int, described: Operand, device: Device, is_output: bool) -> None:
-        super().__init__(f"the buffer of UID {uid} ({described.role})", device, is_output)
+    def __init__(self, uid: int, described: Operand, device: Device) -> None:
+        super().__init__(f"the buffer of UID {uid} ({described.role})", device)
         self._described = described
 
     def check(self, layout: Layout) -> None:
@@ -72,7 +76,8 @@ class TensorSlot(Slot):
 
 class WorkspaceSlot(Slot):
     def __init__(self, size: int, device: Device) -> None:
-        super().__init__("the workspace", device, is_output=True)
+        super().__init__("the workspace", device)
+        self.is_output = True
         self._size = size
 
     def check(self, layout: Layout) -> None:

@@ -1,14 +1,17 @@
 """A plan, and its execution."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 from .._arrays import (
     ADAPTERS,
     INSPECTORS,
     NeedsConversionError,
+    Recogniser,
     UnusableError,
-    stream_for,
+    recogniser_of,
     stream_handle,
 )
 from .._devices import HOST, device_for, local_target, parse_device
@@ -18,8 +21,15 @@ from .._library import library_on
 from .._native import plan_for
 from .._problem import Candidate
 from .._tuning import time_instances
-from ._buffers import Slot, TensorSlot, WorkspaceSlot, host_number
+from ._buffers import Marker, Slot, TensorSlot, WorkspaceSlot, host_number
 from ._parameters import SCALARS, Parameters, read
+
+
+def _plain_addresses(given: Sequence[Any]) -> Sequence[int] | None:
+    for buffer in given:
+        if type(buffer) is not int or buffer >> 64:
+            return None
+    return given
 
 
 class Plan:
@@ -53,13 +63,22 @@ class Plan:
             time_instances(self._library, self._device, self._problem, record=True)
         self._native = plan_for(self._device, self._problem, instance, self._library)
 
-        self._uids = [tensor.uid for tensor in tensors.values()]
-        self._slots: list[Slot] = [
-            TensorSlot(uid, operand, self._device, operand.role in outputs)
-            for uid, operand in zip(self._uids, self._problem.operands, strict=True)
-        ]
+        # A UID that has several roles, as running statistics may, is looked at once.
+        slots: dict[int, Slot] = {}
+        for tensor, operand in zip(tensors.values(), self._problem.operands, strict=True):
+            slot = slots.setdefault(tensor.uid, TensorSlot(tensor.uid, operand, self._device))
+            slot.is_output |= operand.role in outputs
+        self._native.take_addresses_from([list(slots).index(t.uid) for t in tensors.values()])
         self._workspace = WorkspaceSlot(self.workspace_size, self._device)
-        self._slots.append(self._workspace)
+        self._slots = (*slots.values(), self._workspace)
+        self._pick = itemgetter(*slots) if len(slots) > 1 else lambda given: [given[min(slots)]]
+        # The arrays that last passed the checks: their count, and how to know and mark their like.
+        self._familiar: tuple[int, Recogniser, Marker | None, list[bool]] = (
+            0,
+            _plain_addresses,
+            None,
+            [],
+        )
         self._names = {described.uid: name for name, described in (scalars | tensors).items()}
         self._scalars = list((SCALARS | dict(self._problem.scalars)).values())
         self._late_scalars = [(list(SCALARS).index(n), n, s.uid) for n, s in scalars.items()]
@@ -95,55 +114,72 @@ class Plan:
         workspace's, unless `workspace_size` gives its bytes. `stream` defaults to the current one
         of the library that x's buffer is from.
         """
-        scalars = self._scalars
         try:
-            given = [buffers[uid] for uid in self._uids]
-            if self._late_scalars:
-                scalars = scalars.copy()
-                for place, name, uid in self._late_scalars:
-                    value = buffers[uid]
-                    scalars[place] = (
-                        value if type(value) is float else host_number(name, uid, value)
-                    )
+            given = self._pick(buffers)
+            scalars = self._given_scalars(buffers) if self._late_scalars else self._scalars
         except (LookupError, TypeError):
             raise self._missing(buffers) from None
-        if workspace is None or (type(workspace) is int and not workspace):
-            workspace = workspace_size = 0
+        if workspace is not None:
+            given = (*given, workspace)
         if workspace_size is not None:
             self._workspace.require_size(workspace_size)
-        given.append(workspace)
-
-        addresses, written, views = [], [], []
-        for slot, buffer in zip(self._slots, given, strict=False):
-            if type(buffer) is int and 0 <= buffer < 2**64:
-                addresses.append(buffer)
-                continue
-            try:
-                layout, address = INSPECTORS[type(buffer)](buffer)
-                adapter = slot.accepted.get(layout)
-            except (UnusableError, NeedsConversionError):
-                adapter = None
-            if adapter is None:
-                if buffer is None:
-                    raise self._missing(buffers)
-                buffer, address, adapter = slot.accept(buffer, stream_for(given[0], stream))
-                views.append(buffer)  # A DLPack view must live until the launch.
-            if slot.is_output and adapter is not None:
-                if not adapter.is_writable(buffer):
-                    raise slot.mismatch("is read-only; it must be writable")
-                written.append((adapter, buffer))
-            addresses.append(address)
-
         handle = 0 if self._device is HOST else self._stream(given[0], stream)
-        self._native.run(addresses, scalars, addresses[-1], handle)
-        for adapter, buffer in written:
-            adapter.mark_written(buffer)
+
+        count, recognise, mark_written, marked = self._familiar
+        addresses = recognise(given) if len(given) == count else None
+        if addresses is None and type(given[0]) is int:
+            addresses, mark_written = _plain_addresses(given), None
+        if addresses is None:
+            addresses, given, mark_written, marked = self._inspect(buffers, given, handle)
+        room = 0 if workspace is None else addresses[-1]
+        if not room and self._native.workspace_size:
+            self._workspace.require_size(0)
+        self._native.run(addresses, scalars, room, handle)
+        if mark_written:
+            mark_written([*compress(given, marked)])
+
+    def _inspect(
+        self, buffers: object, given: Sequence[Any], stream: int
+    ) -> tuple[list[int], list[Any], Marker | None, list[bool]]:
+        """Takes the buffers one by one. The arrays returned keep DLPack's views alive."""
+        addresses, arrays, marked = [], [], []
+        marker, is_new = None, False
+        for slot, buffer in zip(self._slots, given, strict=False):
+            if type(buffer) is int and not buffer >> 64:
+                address, is_writable, mark_written = buffer, None, None
+            else:
+                try:
+                    layout, address = INSPECTORS[type(buffer)](buffer)
+                    is_writable, mark_written = slot.accepted[layout]
+                except (KeyError, UnusableError, NeedsConversionError):
+                    if buffer is None:
+                        raise self._missing(buffers) from None
+                    buffer, address, (is_writable, mark_written) = slot.accept(buffer, stream)
+                    is_new = True
+            if is_writable and not is_writable(buffer):
+                raise slot.mismatch("is read-only; it must be writable")
+            marker = marker or mark_written
+            addresses.append(address)
+            arrays.append(buffer)
+            marked.append(mark_written is not None)
+        if is_new and (recognise := recogniser_of(given)):
+            self._familiar = (len(given), recognise, marker, marked)
+        return addresses, arrays, marker, marked
+
+    def _given_scalars(self, buffers: Mapping[int, Any]) -> list[float]:
+        scalars = self._scalars.copy()
+        for place, name, uid in self._late_scalars:
+            value = buffers[uid]
+            scalars[place] = value if type(value) is float else host_number(name, uid, value)
+        return scalars
 
     def _stream(self, x: Any, stream: Any) -> int:
         if stream is not None:
             return stream_handle(stream)
-        adapter = ADAPTERS.get(type(x))
-        return 0 if adapter is None else adapter.current_stream(self._device.ordinal)
+        try:
+            return 0 if type(x) is int else ADAPTERS[type(x)].current_stream(self._device.ordinal)
+        except (UnusableError, NeedsConversionError):
+            return 0
 
     def _missing(self, buffers: object) -> ArgumentError:
         if not isinstance(buffers, Mapping):
