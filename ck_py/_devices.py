@@ -62,16 +62,19 @@ def _open(*names: str, flags: int = 0) -> Any:
     return None
 
 
-def _mapped_hip_runtimes() -> list[str]:
+def mapped_libraries(name: str) -> list[str]:
+    """The paths of the libraries in this process whose file names begin with `name`."""
     try:
         maps = Path("/proc/self/maps").read_text(errors="replace")
     except OSError:
         return []
-    return sorted(set(re.findall(r" (/.*/libamdhip64[^/\s]*)$", maps, re.MULTILINE)))
+    if name not in maps:
+        return []
+    return sorted(set(re.findall(rf" (/.*/{name}[^/\s]*)$", maps, re.MULTILINE)))
 
 
 def require_one_hip_runtime() -> None:
-    mapped = _mapped_hip_runtimes()
+    mapped = mapped_libraries("libamdhip64")
     if len(mapped) > 1:
         raise DeviceError(
             f"two HIP runtimes are loaded, {' and '.join(mapped)}, and streams of one fail in the "
@@ -89,7 +92,7 @@ def _cuda_driver() -> Any:
 def _hip_runtime() -> Any:
     rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
     # A framework may bundle a runtime. Made global, that one serves our modules too.
-    names = (*_mapped_hip_runtimes(), f"{rocm}/lib/libamdhip64.so", "libamdhip64.so")
+    names = (*mapped_libraries("libamdhip64"), f"{rocm}/lib/libamdhip64.so", "libamdhip64.so")
     versioned = (f"libamdhip64.so.{major}" for major in (7, 6, 5))
     return _open(*names, *versioned, flags=os.RTLD_GLOBAL)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from . import _cache
 from ._binding import interface, open_shared, text
-from ._devices import HOST, Device, device_for, require_one_hip_runtime, target_of
+from ._devices import HOST, Device, device_for, mapped_libraries, require_one_hip_runtime, target_of
 from ._errors import ArgumentError, BuildError, Error, Status, error_for
 from .generator import Instance, SpecError, Target
 
 _libraries: dict[Target, "Library"] = {}
-_forked = False
+_threads_are_lost = False
 
 
 class Library:
@@ -29,7 +29,9 @@ class Library:
         except OSError as error:
             raise BuildError(f"{error}. Delete {path.parent} to have it built again") from None
         self._check_runtime()
-        if _forked:
+        if target.platform == "cpu":
+            self.properties(HOST)  # Loads the runtime, and with it the handler for forks.
+        if _threads_are_lost:
             self.c.ckpy_set_max_threads(1)
 
     def constant(self, name: str) -> int:
@@ -95,12 +97,15 @@ def forget_libraries() -> None:
     _libraries.clear()
 
 
-def _use_one_thread() -> None:
-    """A forked child has none of OpenMP's threads, and would wait for them for ever."""
-    global _forked
-    _forked = True
-    for library in _libraries.values():
-        library.c.ckpy_set_max_threads(1)
+def _note_lost_threads() -> None:
+    """A forked child has none of OpenMP's threads, and would wait for them for ever.
+
+    The cpu runtime ends them before a fork. If it was not yet loaded, and another library such as
+    PyTorch may have started them, the child keeps to one thread.
+    """
+    global _threads_are_lost
+    if not any(target.platform == "cpu" for target in _libraries):
+        _threads_are_lost |= bool(mapped_libraries("libgomp"))
 
 
-os.register_at_fork(after_in_child=_use_one_thread)
+os.register_at_fork(after_in_child=_note_lost_threads)
