@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ck_py import _testing
-from tests.support import backends, data
+from ck_py._cache import toolchain
+from tests.support import backends, builds, data
 from tests.support.api import Api
 
 settings.register_profile(
@@ -85,3 +86,15 @@ def api(backend):
 def rng(request):
     """Seeded by the test's name."""
     return data.generator_for(request.node.originalname)
+
+
+@pytest.fixture(scope="session")
+def gfx90a_prefix(tmp_path_factory):
+    """Where the whole library is installed, after a build by plain CMake with hipcc."""
+    compiler = builds.hipcc()
+
+    def install(folder):
+        builds.cmake(folder / "out", CMAKE_CXX_COMPILER=compiler)
+        builds.run(toolchain.require("cmake"), "--install", folder / "out", "--prefix", folder)
+
+    return builds.shared_folder(tmp_path_factory, "gfx90a", install)

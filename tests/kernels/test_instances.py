@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from ck_py._settings import is_set
 from generator import catalog
 from tests.support import backends
 from tests.support.guarded import RefusedError
@@ -73,7 +74,7 @@ def _try(backend, instance, trial, small):
     except RefusedError as refusal:
         return str(refusal)
     assert plan.instance == instance.name
-    if small:
+    if small or is_set("_CK_PY_SANITIZE"):
         trial.check(trial.call.run(backend, plan, apart=True))
     else:
         # Values first: a wrong one says more than a difference between runs does.
