@@ -38,6 +38,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Three threads divide nothing evenly, and idle ones must not starve pytest-xdist's workers.
+    os.environ.setdefault("OMP_NUM_THREADS", "3")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if config.getoption("small_shapes"):
         # A pool would hide an overrun from the sanitizer.
         os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -54,11 +57,16 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("huge") or "huge" in config.getoption("markexpr"):
-        return
+    runs_huge = config.getoption("huge") or "huge" in config.getoption("markexpr")
+    unwanted = set(backends.BACKENDS) - set(backends.chosen(config))
+    kept, dropped = [], []
     for item in items:
-        if item.get_closest_marker("huge"):
+        if item.get_closest_marker("huge") and not runs_huge:
             item.add_marker(pytest.mark.skip(reason="it needs gigabytes; pass --huge"))
+        own = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        (dropped if own in unwanted else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

@@ -38,6 +38,19 @@ class Shape:
         return laid_out(np.tile(values, (1, self.repeats, 1, 1)), **layout)
 
 
+# The CPU's threads divide the first of each list by rows, and the rest by channels.
+_WORTH_THREADS = {
+    "columns": [
+        Shape(37, 40, repeats=90),
+        Shape(11, 1544, repeats=9),
+        Shape(7, 104, 9, repeats=19),
+    ],
+    "planes": [Shape(3, 2, 1001, repeats=23), Shape(1, 51, 900, repeats=3)],
+    "narrow": [Shape(1, 20_011, 5)],
+    "strided": [Shape(13, 2, 101, repeats=10, storage="scattered"), Shape(9, 1600)],
+}
+
+
 def shapes_for(instance, backend, small):
     kernel, tile = instance.kernel, instance.tile
     reduced, kept = (tile.threads[side] * tile.per_thread[side] for side in (0, 1))
@@ -46,9 +59,13 @@ def shapes_for(instance, backend, small):
     edges, others = family[tile.layout](reduced, kept, tile.vector, blocks)
     if small:
         others = [shape for shape in others if shape.elements <= 50_000]
-    elif kernel.operation.startswith("batchnorm"):
+    elif backend.target == "cpu":
+        others += _WORTH_THREADS[tile.layout]
+    elif tile.holds:
         others += _beyond_the_chip(instance, backend)
     shapes = [*edges, *others]
+    if not kernel.operation.startswith("batchnorm"):
+        shapes = [replace(one, outer=one.outer * one.repeats, repeats=1) for one in shapes]
     if kernel.operation != "reduce":
         shapes = [shape for shape in shapes if shape.batch == 1]
     return [shape for shape in dict.fromkeys(shapes) if min(shape.sizes) > 0]
@@ -135,10 +152,8 @@ def _strided(reduced, kept, vector, blocks):
 
 
 def _beyond_the_chip(instance, backend):
-    """For a tile that holds: more than fits, and about half as much."""
+    """Less data than the chip holds, and more."""
     tile = instance.tile
-    if not tile.holds:
-        return []
     width = tile.threads[1] * tile.per_thread[1]
     shape = Shape(37, width + tile.vector) if tile.layout == "columns" else Shape(1, 2, 37 * 56)
     fitting = backend.on_chip_bytes // (shape.elements * instance.kernel.held_item_bytes)

@@ -82,7 +82,8 @@ def test_batchnorm(api, choices, seeded, shape, dtype):
     layer.dy = layer.dy.astype(choices.draw(st.sampled_from([dtype, dtype, F32]), "dy's dtype"))
     shared = choices.draw(layouts(api, len(shape)))
     layer.x = shared(layer.x)
-    layer.dy = choices.draw(st.just(shared) | layouts(api, len(shape)))(layer.dy)
+    apart = choices.draw(st.booleans(), "dy has a layout of its own")
+    layer.dy = (choices.draw(layouts(api, len(shape))) if apart else shared)(layer.dy)
     if residual:
         layer.residual = shared(layer.residual)
     forward = layer.check_every_pass(api)[0]
