@@ -60,7 +60,7 @@ def test_an_impossible_tile(rule, fields):
             "cuda",
             PLANES | {"layout": "narrow", "threads": (1, 256)},
         ),
-        ("checksum tile", "checksum_u8_plain", "cuda", COLUMNS),
+        ("one channel", "checksum_u8_plain", "cuda", COLUMNS),
         ("CPU tiles", "reduce_f16_sum", "cpu", COLUMNS),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tests.support.builds import llvm_tool, run
 
 _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
-_LOAD = re.compile(r"\b(?:global|buffer)_load_(?:lds_)?(dword(?:x\d)?|b\d+)\b")
+_LOAD = re.compile(r"\b(?:global|flat)_load_(?:lds_)?(dword(?:x\d)?|b\d+)\b")
 _LOAD_BYTES = {"dword": 4, "dwordx2": 8, "dwordx4": 16, "b32": 4, "b64": 8, "b128": 16}
 
 
@@ -15,7 +15,7 @@ _LOAD_BYTES = {"dword": 4, "dwordx2": 8, "dwordx4": 16, "b32": 4, "b64": 8, "b12
 class GpuKernel:
     symbol: str
     metadata: dict
-    widest_load: int
+    load_bytes: list  # of each instruction that loads from global memory
 
     def belongs_to(self, instance):
         """Whether it is in the namespace ckpy::KERNEL::(anonymous)::TILE."""
@@ -46,7 +46,6 @@ def gpu_kernels(binary, architecture, scratch):
         for entry in re.split(r"^  - (?=\.)", notes, flags=re.MULTILINE)[1:]:
             fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", f"    {entry}", re.MULTILINE))
             numbers = {name: int(value) for name, value in fields.items() if value.isdigit()}
-            loads = set(_LOAD.findall(bodies[fields["name"]]))
-            widest = max((_LOAD_BYTES.get(load, 0) for load in loads), default=0)
-            kernels.append(GpuKernel(fields["name"], numbers, widest))
+            loads = [_LOAD_BYTES.get(load, 0) for load in _LOAD.findall(bodies[fields["name"]])]
+            kernels.append(GpuKernel(fields["name"], numbers, loads))
     return kernels

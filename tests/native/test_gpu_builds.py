@@ -18,8 +18,10 @@ def _faults(instance, kernels, target):
         yield "has no kernel"
     vector_bytes = min(instance.tile.vector * instance.kernel.widest_item, 16)
     for kernel in kernels:
-        if instance.tile.vector > 1 and kernel.widest_load < vector_bytes:
-            yield f"loads {kernel.widest_load} bytes at most, not {vector_bytes}: {kernel.symbol}"
+        # One wide load could be of coefficients, so there must be as many as the tile has.
+        wide = sum(size >= vector_bytes for size in kernel.load_bytes)
+        if instance.tile.vector > 1 and wide < instance.tile.loads:
+            yield f"has only {wide} loads of {vector_bytes} bytes: {kernel.symbol}"
         if kernel.metadata["wavefront_size"] != target.wave_size:
             yield f"is compiled for waves of {kernel.metadata['wavefront_size']}"
         if kernel.metadata["max_flat_workgroup_size"] < instance.tile.block:
