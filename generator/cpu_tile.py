@@ -15,7 +15,7 @@ from .rules import (
 from .target import Target
 from .tile import LAYOUTS
 
-# The most values that a lane adds up in its own precision; kRunLength in cpu/runs.hpp.
+# The most values that a lane adds up in its own precision; kRunLength in cpu/kernels.hpp.
 _RUN_LENGTH = 256
 _MOST_CHAINS = 8
 _NAME = re.compile(r"cpu_([a-z]+)_s(\d{1,4})x(\d{1,4})_v(\d{1,2})_([a-z]+)")

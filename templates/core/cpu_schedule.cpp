@@ -59,6 +59,7 @@ class Planner {
       return form_.inner > kWidestColumnPlane ? "the planes are too large for columns" : nullptr;
     }
     if (form_.batches > 1) return "only columns and strided tiles take a batch of problems";
+    if (form_.inner == 1 && form_.channels > 1) return "the contiguous axis is kept, not reduced";
     if (spec_.layout != Layout::kNarrow) return nullptr;
     if (form_.outer > 1) return "narrow tiles take plain rows";
     return form_.inner > spec_.reduced_slice ? "the rows are longer than the tile" : nullptr;
@@ -83,7 +84,8 @@ class Planner {
     // With rows to spare, threads take rows, and each reads one contiguous range.
     const bool by_rows = !spec_.holds && work_.accumulates && form_.outer >= 256;
     const int64_t slab = round_up<int64_t>(ceil_div<int64_t>(256, inner), 16);
-    geometry_.granule = by_rows || geometry_.fold > 1 ? form_.channels : smaller(form_.channels, slab);
+    geometry_.granule =
+        by_rows || geometry_.fold > 1 ? form_.channels : smaller(form_.channels, slab);
     if (by_rows && form_.channels > 16 * widest) geometry_.granule = geometry_.group;
 
     const int64_t folded = geometry_.fold * width_;
@@ -159,11 +161,13 @@ class Planner {
         geometry.parts = larger<int64_t>(smaller(smaller(geometry.parts, extent_), affordable), 1);
       }
       // So many granules divide evenly among any number of threads.
-      if (channels_ / geometry.granule >= 8 * larger<int64_t>(device_.units, 64)) geometry.parts = 1;
+      if (channels_ / geometry.granule >= 8 * larger<int64_t>(device_.units, 64))
+        geometry.parts = 1;
     }
     if (work_.applies && (!spec_.holds || geometry.parts > 1)) {
       // The spare entries keep the coefficients of one column out of one cache set.
-      geometry.table_pitch = round_up<int64_t>(geometry.fold * channels_ * geometry.repeat, 16) + 16;
+      geometry.table_pitch =
+          round_up<int64_t>(geometry.fold * channels_ * geometry.repeat, 16) + 16;
       geometry.table_bytes = geometry.table_pitch * spec_.coefficient_bytes;
     }
     geometry.scratch_bytes = geometry.table_bytes;
@@ -200,7 +204,8 @@ class Planner {
     if (held && form_.outer > 1) {
       const int64_t share = ceil_div(channels_, larger<int64_t>(split_.shares, 1));
       const int64_t stretch = smaller(geometry_.group, share) * form_.inner * work_.item_bytes;
-      if (smaller(geometry_.group, share) < channels_) far *= 1 + 0.2 * kPageBytes / double(stretch);
+      if (smaller(geometry_.group, share) < channels_)
+        far *= 1 + 0.2 * kPageBytes / double(stretch);
     }
     if (!held && geometry_.table_bytes > device_.unit_cache_bytes / 2) {
       far += double(geometry_.table_bytes) * double(form_.outer + 1);

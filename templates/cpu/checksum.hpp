@@ -1,6 +1,7 @@
 // The checksum: each little-endian word times its position, summed modulo 2^32.
 #pragma once
 
+#include "cpu/access.hpp"
 #include "cpu/threads.hpp"
 
 namespace ckpy::cpu {
@@ -9,11 +10,11 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words are loaded as th
 
 template <class Words, int kChains>
 uint32_t weigh_words(const char* data, Range words, uint32_t start_word) {
-  constexpr int64_t kStep = kChains * kLanes<Words>, kLeadBytes = 2048;
+  constexpr int64_t kStep = kChains * kLanes<Words>;
   Words sums{}, weights = Words(lane_numbers<Words>()) + (start_word + uint32_t(words.begin) + 1);
   const auto add = [&](int64_t word, auto count) CKPY_LAMBDA {
     const char* address = data + 4 * word;
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(address) + kLeadBytes), 0, 2);
+    prefetch(address, kLeadBytes);
     sums += load_raw<Words>(address, count) * weights;
     weights += kLanes<Words>;
   };
@@ -21,9 +22,8 @@ uint32_t weigh_words(const char* data, Range words, uint32_t start_word) {
     CKPY_UNROLL
     for (int chain = 0; chain < kChains; ++chain) add(words.begin + chain * kLanes<Words>, Whole{});
   }
-  for_each_vector<Words>(words.size(), [&](int64_t offset, auto count) CKPY_LAMBDA {
-    add(words.begin + offset, count);
-  });
+  for_each_vector<Words>(words.size(), [&](int64_t offset, auto count)
+                                           CKPY_LAMBDA { add(words.begin + offset, count); });
   return sum_of_lanes(sums)[0];
 }
 

@@ -1,200 +1,173 @@
-// Threads and cache blocking, for every operation and layout. A family owns the SIMD loops.
-//
-// An operation `Op` (cpu/*.j2) names its tensors and its vector type `V`, and gives the stages:
-//
-//   first pass   start(args, at) -> State; merge(State, State); and the runs of cpu/runs.hpp
-//   between      finish(launch, at, channel, State): writes results, and returns coefficients
-//   second pass  apply(access, coefficients)
+// Threads and cache blocking, for every operation and layout.
 #pragma once
 
 #include "cpu/threads.hpp"
 
 namespace ckpy::cpu {
 
-struct WithoutFirstPass {
-  struct State {};
-  CKPY_INLINE State start(const Args&, const Offsets&) const { return {}; }
-};
-
-// What the driver asks of a layout.
-template <class Op>
+// A layout family: it cuts what the driver asks for into blocks, and gives them to the SIMD loops.
 class Family {
  public:
-  using State = typename Op::State;
-  using Value = Lane<typename Op::V>;
-
-  Family(const Launch& launch, int64_t extent, int64_t line, const Nest* nest = nullptr)
-      : launch(launch), extent(extent), line(line), nest(nest) {}
+  Family(const Launch& launch, const Kernels& kernels)
+      : launch(launch),
+        args(launch.args),
+        kernels(kernels),
+        extent(args.count),
+        line(args.channels) {}
 
   // Merges positions `along` of some channels into their states.
-  virtual void accumulate(Range /*channels*/, Range /*along*/, State*) const {}
+  virtual void accumulate(Range /*channels*/, Range /*along*/, StateRoom*) const {}
   // Reduces whole channels and writes their results, if it can do so without states.
   virtual bool reduce_directly(Range /*channels*/) const { return false; }
-  // The second pass, over elements in memory order.
-  virtual void apply(Range /*elements*/, Table<Value>) const {}
+  // The second pass: over elements in memory order, or over all of some channels.
+  virtual void apply(Range /*elements*/, Table) const {}
+  virtual void apply_to_group(Range /*channels*/, Table) const {}
 
   const Launch& launch;
-  const int64_t extent;  // the positions along a channel
-  const int64_t line;    // a group of channels does not cross a multiple of this
-  const Nest* const nest;  // null where the problem has a Form
+  const Args& args;
+  const Kernels& kernels;
+  int64_t extent;              // the positions along a channel
+  int64_t line;                // no group of channels crosses a multiple of this
+  const Nest* nest = nullptr;  // null where the problem has a Form
 
  protected:
   ~Family() = default;
+
+  // A block of tensors that share x's layout. `start` and `stride` count elements.
+  CKPY_OUT_OF_LINE Block dense(int64_t start, int64_t stride, int64_t rows, int64_t columns) const {
+    Block block{{}, {}, args.pointer<uint8_t>(CKPY_MASK), start, stride, rows, columns};
+    for (int slot = 0; slot < kSlotCount; ++slot) {
+      const Tensor tensor = kernels.tensors[slot];
+      if (tensor.item_bytes == 0 || !args.has(tensor.role)) continue;
+      block.data[slot] = args.data[tensor.role] + start * tensor.item_bytes;
+      block.pitch[slot] = stride * tensor.item_bytes;
+    }
+    return block;
+  }
 };
 
-template <class Op>
+// Cuts positions among rows of `length` into rectangles: a row's end, whole rows, a row's start.
+struct Rectangle {
+  int64_t row, column, rows, columns;
+
+  // Takes one off the front of `range`. It does not cross a multiple of `row_limit`.
+  CKPY_OUT_OF_LINE static Rectangle take(Range& range, int64_t length, int64_t row_limit) {
+    const int64_t row = range.begin < length ? 0 : divide(range.begin, length);
+    const int64_t column = range.begin - row * length;
+    Rectangle taken{row, column, 1, smaller(length - column, range.size())};
+    if (column == 0 && range.size() >= 2 * length) {
+      const int64_t room = (divide(row, row_limit) + 1) * row_limit - row;
+      taken.rows = smaller(divide(range.size(), length), room);
+    }
+    range.begin += taken.rows * taken.columns;
+    return taken;
+  }
+};
+
 class Driver {
  public:
-  using State = typename Op::State;
-  using Value = Lane<typename Op::V>;
-  static_assert(sizeof(State) <= kCpuStateBytes);
-
-  Driver(const Family<Op>& family, bool holds)
+  Driver(const Family& family, bool holds)
       : family_(family),
         launch_(family.launch),
-        args_(launch_.args),
+        kernels_(family.kernels),
         geometry_(launch_.cpu),
-        op_(args_),
+        channels_(launch_.args.channels),
         holds_(holds) {}
 
-  CKPY_OUT_OF_LINE Failure run() const {
+  CKPY_OUT_OF_LINE void run() const {
     alignas(64) char on_stack[kCpuStackScratchBytes];
-    char* scratch = geometry_.scratch_bytes <= kCpuStackScratchBytes ? on_stack : args_.workspace;
+    const bool fits = geometry_.scratch_bytes <= kCpuStackScratchBytes;
+    char* scratch = fits ? on_stack : launch_.args.workspace;
     run_on_team(launch_, [&](Team team) { work(team, scratch); });
-    return nullptr;
   }
 
  private:
   // The second pass takes a thread's elements in chunks from last to first, to meet what the first
   // pass left in the cache. Chunks and shares are whole cache lines of the mask.
-  static constexpr int64_t kChunk = 32768, kElementGranule = 512;
-
-  bool accumulates() const { return Op::kAccumulates && launch_.accumulates; }
-  bool applies() const { return Op::kApplies && launch_.applies; }
+  static constexpr int64_t kChunk = 65536, kElementGranule = 512;
+  static constexpr int64_t kOwnPitch = kCpuGroupLimit + 16, kMostCoefficientBytes = 5 * sizeof(f64);
 
   CKPY_OUT_OF_LINE void work(Team team, char* scratch) const {
-    const CpuSplit split = split_among(team.size, args_.channels, geometry_);
-    const bool has_task = team.member < split.shares * split.parts;
-    const int64_t share = team.member % split.shares, part = team.member / split.shares;
+    const CpuSplit split = split_among(team.size, channels_, geometry_);
+    const int64_t part = divide(team.member, split.shares),
+                  share = team.member - part * split.shares;
     const Range channels =
-        has_task ? share_of(args_.channels, share, split.shares, geometry_.granule) : Range{0, 0};
-    const bool all_at_once = split.parts == 1 && (holds_ || !applies());
-    const Table<Value> table{reinterpret_cast<Value*>(scratch), geometry_.table_pitch, 0};
+        part < split.parts ? share_of(channels_, share, split.shares, geometry_.granule) : Range{};
+    if (split.parts == 1 && (holds_ || !launch_.applies)) return take_whole(channels, nullptr);
 
-    if (split.parts == 1) {
-      take_whole_channels(channels, all_at_once ? nullptr : &table);
+    const Table table{scratch, geometry_.table_pitch, 0};
+    const Range even_share = share_of(channels_, team.member, team.size, 16);
+    if (!launch_.accumulates) {
+      take_whole(even_share, &table);
+    } else if (split.parts == 1) {
+      take_whole(channels, &table);
     } else {
-      State* states = reinterpret_cast<State*>(scratch + geometry_.table_bytes);
-      if (accumulates()) {
-        const int64_t granule = family_.extent >= 1024 * split.parts ? 64 : 1;
-        const Range along = share_of(family_.extent, part, split.parts, granule);
-        for (Range group = first_group(channels); group.size(); group = next(group, channels)) {
-          accumulate(group, along, states + part * args_.channels + group.begin);
-        }
-        team.meet();
+      StateRoom* states = reinterpret_cast<StateRoom*>(scratch + geometry_.table_bytes);
+      const int64_t granule = family_.extent >= 1024 * split.parts ? 64 : 1;
+      const Range along = share_of(family_.extent, part, split.parts, granule);
+      for (Range group = first_group(channels); group.size();
+           group = first_group(group, channels)) {
+        accumulate(group, along, states + part * channels_ + group.begin);
       }
-      const Range own = share_of(args_.channels, team.member, team.size, 16);
-      finish(own, states + own.begin, split.parts, table);
+      team.meet();
+      kernels_.finish(launch_, family_.nest, even_share, states + even_share.begin, split.parts,
+                      table);
     }
-    if (all_at_once || !applies()) return;
+    if (!launch_.applies) return;
     team.meet();
     apply_share(team, table);
   }
 
   // Without a shared table, each group's second pass follows its first while it is in the cache.
-  void take_whole_channels(Range channels, const Table<Value>* shared) const {
-    constexpr int64_t kPitch = kCpuGroupLimit + 16;
-    State states[kCpuGroupLimit];
-    alignas(64) Value coefficients[Op::kApplies ? Op::kCoefficients * kPitch : 1];
-    for (Range group = first_group(channels); group.size(); group = next(group, channels)) {
-      if (!Op::kApplies && family_.reduce_directly(group)) continue;
-      if (accumulates()) accumulate(group, {0, family_.extent}, states);
-      const Table<Value> own{coefficients, kPitch, group.begin * geometry_.repeat};
-      finish(group, states, 1, shared ? *shared : own);
-      if (applies() && !shared) apply_group(group, own);
+  CKPY_OUT_OF_LINE void take_whole(Range channels, const Table* shared) const {
+    StateRoom states[kCpuGroupLimit];
+    alignas(64) char coefficients[kOwnPitch * kMostCoefficientBytes];
+    for (Range group = first_group(channels); group.size(); group = first_group(group, channels)) {
+      if (family_.reduce_directly(group)) continue;
+      accumulate(group, {0, launch_.accumulates ? family_.extent : 0}, states);
+      const Table own{coefficients, kOwnPitch, group.begin * geometry_.repeat};
+      kernels_.finish(launch_, family_.nest, group, states, 1, shared ? *shared : own);
+      if (launch_.applies && !shared) family_.apply_to_group(group, own);
     }
   }
 
-  Range first_group(Range channels) const { return next({0, channels.begin}, channels); }
-
-  Range next(Range group, Range channels) const {
-    const int64_t line_end = (divide(group.end, family_.line) + 1) * family_.line;
-    return {group.end, smaller(smaller(group.end + geometry_.group, line_end), channels.end)};
+  Range first_group(Range channels) const {
+    const int64_t line_end = (divide(channels.begin, family_.line) + 1) * family_.line;
+    return {channels.begin,
+            smaller(smaller(channels.begin + geometry_.group, line_end), channels.end)};
   }
 
-  CKPY_INLINE Offsets offsets(int64_t channel) const {
-    if (family_.nest == nullptr) return args_.channel_offsets(channel);
-    Offsets at{};
-    advance<Loops::kKept>(*family_.nest, channel, at);
-    return at;
+  Range first_group(Range after, Range channels) const {
+    return first_group({after.end, channels.end});
   }
 
-  CKPY_OUT_OF_LINE void accumulate(Range group, Range along, State* states) const {
-    if constexpr (Op::kAccumulates) {
-      for (int64_t channel = group.begin; channel < group.end; ++channel) {
-        states[channel - group.begin] = op_.start(args_, offsets(channel));
-      }
-      if (along.size() > 0) family_.accumulate(group, along, states);
-    }
+  void accumulate(Range group, Range along, StateRoom* states) const {
+    if (kernels_.start != nullptr) kernels_.start(launch_.args, family_.nest, group, states);
+    if (along.size() > 0) family_.accumulate(group, along, states);
   }
 
-  CKPY_OUT_OF_LINE void finish(Range channels, const State* states, int64_t parts,
-                               Table<Value> table) const {
-    for (int64_t channel = channels.begin; channel < channels.end; ++channel, ++states) {
-      const Offsets at = offsets(channel);
-      State state = accumulates() ? *states : op_.start(args_, at);
-      if constexpr (Op::kAccumulates) {
-        for (int64_t part = 1; part < parts && accumulates(); ++part) {
-          state = op_.merge(state, states[part * args_.channels]);
-        }
-      }
-      if constexpr (Op::kApplies) {
-        const auto coefficients = op_.finish(launch_, at, channel, state);
-        if (applies()) enter(table, channel, coefficients);
-      } else {
-        op_.finish(args_, at, state);
-      }
-    }
-  }
-
-  template <class Coefficients>
-  CKPY_INLINE void enter(Table<Value> table, int64_t channel, Coefficients coefficients) const {
-    const int64_t repeat = geometry_.repeat;
-    for (int64_t row = 0; row < geometry_.fold; ++row) {
-      const int64_t first = (row * args_.channels + channel) * repeat;
-      for (int64_t entry = first; entry < first + repeat; ++entry) {
-        CKPY_UNROLL
-        for (int k = 0; k < Coefficients::kSize; ++k) *table.at(k, entry) = coefficients[k];
-      }
-    }
-  }
-
-  void apply_group(Range group, Table<Value> table) const {
-    const Form& form = args_.form;
-    const int64_t width = form.channels * form.inner;
-    if (group.size() == form.channels) return family_.apply({0, form.outer * width}, table);
-    for (int64_t row = form.outer - 1; row >= 0; --row) {
-      const int64_t start = row * width;
-      family_.apply({start + group.begin * form.inner, start + group.end * form.inner}, table);
-    }
-  }
-
-  void apply_share(Team team, Table<Value> table) const {
-    const int64_t elements = args_.channels * args_.count;
-    const Range own = share_of(elements, team.member, team.size, kElementGranule);
-    const int64_t chunk = accumulates() ? kChunk : larger<int64_t>(own.size(), 1);
-    for (int64_t index = ceil_div(own.size(), chunk) - 1; index >= 0; --index) {
+  void apply_share(Team team, Table table) const {
+    const Range own =
+        share_of(channels_ * launch_.args.count, team.member, team.size, kElementGranule);
+    const int64_t chunk = launch_.accumulates ? kChunk : larger<int64_t>(own.size(), 1);
+    for (int64_t index = divide(own.size() + chunk - 1, chunk) - 1; index >= 0; --index) {
       const int64_t begin = own.begin + index * chunk;
       family_.apply({begin, smaller(begin + chunk, own.end)}, table);
     }
   }
 
-  const Family<Op>& family_;
+  const Family& family_;
   const Launch& launch_;
-  const Args& args_;
+  const Kernels& kernels_;
   const CpuGeometry& geometry_;
-  const Op op_;
+  const int64_t channels_;
   const bool holds_;
 };
+
+template <class SomeFamily>
+CKPY_OUT_OF_LINE Failure drive(const Launch& launch, const Kernels& kernels, bool holds) {
+  Driver(SomeFamily(launch, kernels), holds).run();
+  return nullptr;
+}
 
 }  // namespace ckpy::cpu

@@ -4,16 +4,13 @@
 //   void add(Run&, V x, slots)           slots: where each lane's value lies within the run
 //   Run join(Run, Run)                   lane by lane, for runs opened alike
 //   State close(Run, lane, count, index_of)
-//   bool write(args, channel, Run, n)    the results of n whole channels, if that is simple
+//   void write(args, channel, Run, n)    the results of n whole channels, where `can_write`
 #pragma once
 
 #include "common/combiners.hpp"
-#include "cpu/block.hpp"
+#include "cpu/access.hpp"
 
 namespace ckpy::cpu {
-
-// The most values that a lane adds up before they move to a state, which is in double.
-inline constexpr int64_t kRunLength = 256;
 
 template <class SharedCombiner, class Number, int kWidth, int kFields>
 struct RunsOf {
@@ -62,6 +59,7 @@ CKPY_INLINE bool takes_plain_result(const Args& args) {
 template <class T, class V>
 CKPY_INLINE void write_array(const Args& args, int role, int64_t channel, V values, int count) {
   char* address = args.data[role] + channel * int64_t(sizeof(T));
+  prefetch(address, kLeadBytes);
   count == kLanes<V> ? store<T>(address, values) : store<T>(address, values, count);
 }
 
@@ -340,24 +338,5 @@ struct MomentsRuns : RunsOf<Moments<f64>, T, kWidth, 3> {
     write_array<T>(args, CKPY_VAR, channel, (squares < 0 ? V{} : squares) / divisor, count);
   }
 };
-
-// Writes the results of `count` channels that each lie wholly in one lane of a run.
-template <class Op>
-CKPY_OUT_OF_LINE void finish_lanes(const Op& op, const Args& args, int64_t channel,
-                                   const typename Op::Run& run, int count) {
-  for (int lane = 0; lane < count; ++lane) {
-    const auto state = op.close(run, lane, args.count, [](int64_t slot) { return slot; });
-    op.finish(args, args.channel_offsets(channel + lane), state);
-  }
-}
-
-template <class Op>
-CKPY_INLINE void write_lanes(const Op& op, const Args& args, int64_t channel,
-                             const typename Op::Run& run, int count) {
-  if constexpr (Op::kWritesVectors) {
-    if (op.can_write(args)) return op.write(args, channel, run, count);
-  }
-  finish_lanes(op, args, channel, run, count);
-}
 
 }  // namespace ckpy::cpu

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "common/numeric.hpp"
+#include "cpu/kernels.hpp"
 
 #if defined(__AVX2__)
 // GCC 12 warns of the lanes that its own intrinsics leave undefined.
@@ -20,9 +20,6 @@
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
 #define CKPY_AVX512 1
 #endif
-
-#define CKPY_LAMBDA __attribute__((always_inline))
-#define CKPY_OUT_OF_LINE __attribute__((noinline))
 
 namespace ckpy::cpu {
 
@@ -107,6 +104,17 @@ CKPY_INLINE V permute(V values, Integers<V> from) {
   return result;
 #else
   return __builtin_shuffle(values, from);
+#endif
+}
+
+// From the lanes of a, then those of b.
+template <class V>
+CKPY_INLINE V permute(V a, V b, Integers<V> from) {
+#if defined(__clang__)
+  const Integers<V> in_b = from & kLanes<V>;
+  return in_b != 0 ? permute(b, from) : permute(a, from);
+#else
+  return __builtin_shuffle(a, b, from);
 #endif
 }
 
@@ -231,6 +239,17 @@ struct Fields {
   template <class Make, int... kIndex>
   CKPY_INLINE static Fields from(Make make, std::integer_sequence<int, kIndex...>) {
     return {{make(kIndex)...}};
+  }
+
+  // With constant indices from the start, which keeps the fields in registers.
+  template <class Visit>
+  CKPY_INLINE void for_each(Visit visit) {
+    for_each(visit, std::make_integer_sequence<int, kCount>{});
+  }
+
+  template <class Visit, int... kIndex>
+  CKPY_INLINE void for_each(Visit visit, std::integer_sequence<int, kIndex...>) {
+    (visit(field[kIndex], kIndex), ...);
   }
 };
 

@@ -1,204 +1,197 @@
 // The family that takes anything. It walks the nest, copies to the stack whatever is not
-// contiguous along the innermost loop, and hands that to the kernels of planes or columns.
+// contiguous along the innermost loop, and hands that to the loops of planes or columns.
 #pragma once
 
-#include "cpu/columns.hpp"
+#include "cpu/driver.hpp"
 
 namespace ckpy::cpu {
 
-// An array's strides, in bytes.
-struct Steps {
-  int64_t row, column;
+// An array's first element, and its strides in bytes.
+struct Grid {
+  char* data;
+  int64_t row_step, column_step;
 };
 
-template <int64_t kItemBytes>
-CKPY_OUT_OF_LINE void copy_elements(char* to, Steps to_steps, const char* from, Steps from_steps,
-                                    int64_t rows, int64_t columns) {
+template <class Item>
+CKPY_INLINE void copy_grid(Grid to, Grid from, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
-    char* target = to + row * to_steps.row;
-    const char* source = from + row * from_steps.row;
+    char* target = to.data + row * to.row_step;
+    const char* source = from.data + row * from.row_step;
 #pragma GCC unroll 4
     for (int64_t column = 0; column < columns; ++column) {
-      __builtin_memcpy(target + column * to_steps.column, source + column * from_steps.column,
-                       kItemBytes);
+      store_element(target + column * to.column_step,
+                    load_element<Item>(source + column * from.column_step));
     }
   }
 }
 
-// The innermost loop, and the innermost reduced loop outside it.
-struct InnerLoops {
-  static constexpr Nest::Loop kOnce = {1, 0, {}};
-  const Nest::Loop* line = &kOnce;
-  const Nest::Loop* rows = &kOnce;
-  int64_t row_elements = 0;  // how far one of those rows moves in memory order
-
-  explicit InnerLoops(const Nest& nest) {
-    if (nest.rank > 0) line = &nest.loops[nest.rank - 1];
-    int64_t elements = line->size;
-    for (int depth = nest.rank - 2; depth >= 0; elements *= nest.loops[depth--].size) {
-      if (nest.loops[depth].kept) continue;
-      rows = &nest.loops[depth];
-      row_elements = elements;
-      break;
-    }
+CKPY_OUT_OF_LINE inline void copy_grid(Grid to, Grid from, int64_t rows, int64_t columns,
+                                       int64_t item_bytes) {
+  // Goes along whichever side lies closer together, unless it is short.
+  const auto reach = [](int64_t a, int64_t b) { return larger(a, -a) + larger(b, -b); };
+  const bool closer = reach(to.row_step, from.row_step) < reach(to.column_step, from.column_step);
+  if (rows >= 8 && (columns < 8 || closer)) {
+    to = {to.data, to.column_step, to.row_step};
+    from = {from.data, from.column_step, from.row_step};
+    const int64_t length = rows;
+    rows = columns, columns = length;
   }
-};
-
-// The place in memory order, and so in the mask, of one value of one channel.
-inline int64_t element_number(const Nest& nest, int64_t channel, int64_t index) {
-  int64_t number = 0, weight = 1;
-  for (int depth = nest.rank - 1; depth >= 0; weight *= nest.loops[depth--].size) {
-    int64_t& rest = nest.loops[depth].kept ? channel : index;
-    number += rest % nest.loops[depth].size * weight;
-    rest /= nest.loops[depth].size;
+  switch (item_bytes) {
+    case 1: return copy_grid<u8>(to, from, rows, columns);
+    case 2: return copy_grid<uint16_t>(to, from, rows, columns);
+    case 4: return copy_grid<i32>(to, from, rows, columns);
+    default: return copy_grid<i64>(to, from, rows, columns);
   }
-  return number;
 }
 
-template <class Op, int kRows, int kChains>
-class Strided final : public Family<Op> {
+class Strided final : public Family {
  public:
-  explicit Strided(const Launch& launch) : Strided(launch, InnerLoops(*launch.nest)) {}
-
-  void accumulate(Range channels, Range along, typename Op::State* states) const override {
-    if constexpr (Op::kAccumulates) {
-      Buffers<kOutput, kBlockElements> buffers;
-      if (loops_.line->kept) return accumulate_columns(channels, along, states, buffers);
-      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-        accumulate_plane(channel, along, states[channel - channels.begin], buffers);
-      }
+  Strided(const Launch& launch, const Kernels& kernels) : Family(launch, kernels) {
+    nest = launch.nest;
+    if (nest->rank == 0) return;
+    line_ = &nest->loops[nest->rank - 1];
+    if (line_->kept) line = line_->size;
+    if (nest->rank > 1) next_ = line_ - 1;
+    for (int depth = 0; depth < nest->rank - 1; ++depth) {
+      const Nest::Loop& loop = nest->loops[depth];
+      row_elements_ *= loop.size;
+      if (!loop.kept) rows_ = &loop, row_elements_ = line_->size;
     }
   }
 
-  void apply(Range elements, Table<Lane<typename Op::V>> table) const override {
-    if constexpr (Op::kApplies) {
-      Buffers<kSlotCount, kLineElements> buffers;
-      const int64_t length = loops_.line->size;
-      for (int64_t element = elements.begin, columns; element < elements.end; element += columns) {
-        columns = smaller(length - element % length, elements.end - element);
-        columns = smaller(columns, kLineElements);
-        Offsets at{};
-        const int64_t channel = advance<Loops::kAll>(*this->nest, element, at);
-        const Block<Op> home = locate(at, element), block = gather(home, 1, columns, buffers);
-        if (loops_.line->kept) {
-          apply_columns(op_, block, 1, columns, table, channel);
-        } else {
-          apply_planes(op_, block, 1, columns, table, channel);
-        }
-        scatter<kOutput>(home, block, columns);
-        scatter<kSecondOutput>(home, block, columns);
+  void accumulate(Range channels, Range along, StateRoom* states) const override {
+    Buffers buffers;
+    if (line_->kept) {
+      const int64_t width = channels.size(), height = rows_->size;
+      const bool copies = is_scattered(kInput) || is_scattered(kSecondInput);
+      const int64_t most = copies ? kBlockElements / width : height;
+      for (int64_t index = along.begin, rows; index < along.end; index += rows) {
+        rows = smaller(smaller(height - index % height, along.end - index), most);
+        const Block block = gather(of_channel(channels.begin, index, rows, width), buffers);
+        kernels.accumulate_columns(args, block, index, {width, 1, 1}, states);
       }
+      return;
+    }
+    // The channels take turns, since they may share cache lines in some tensor.
+    while (along.size() > 0) {
+      Range front{along.begin, smaller(along.end, along.begin + kBlockElements)};
+      const Rectangle piece = Rectangle::take(front, line_->size, rows_->size);
+      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+        const Block home = of_channel(channel, along.begin, piece.rows, piece.columns);
+        kernels.accumulate_plane(args, gather(home, buffers), along.begin,
+                                 states + (channel - channels.begin));
+      }
+      along.begin = front.begin;
+    }
+  }
+
+  void apply(Range elements, Table table) const override {
+    Buffers buffers;
+    while (elements.size() > 0) {
+      Range front{elements.begin, smaller(elements.end, elements.begin + kBlockElements)};
+      const Rectangle piece = Rectangle::take(front, line_->size, next_->size);
+      const Block home = block_at(elements.begin, *next_, line_->size, piece.rows, piece.columns);
+      const Block block = gather(home, buffers);
+      apply_to_rows(block, table, channel_of(elements.begin));
+      for (int slot = kOutput; slot < kSlotCount; ++slot) {
+        if (home.data[slot] == block.data[slot]) continue;
+        copy_grid(grid(home, slot), {block.data[slot], block.pitch[slot], item_bytes(slot)},
+                  piece.rows, piece.columns, item_bytes(slot));
+      }
+      elements.begin = front.begin;
     }
   }
 
  private:
-  static constexpr int64_t kBlockElements = 4096, kLineElements = 1024;
+  static constexpr int64_t kBlockElements = 2048;
+  static constexpr Nest::Loop kOnce = {1, 0, {}};
 
-  template <int kSlots, int64_t kElements>
   struct Buffers {
-    static constexpr int kCount = kSlots;
-    alignas(64) char of[kSlots][kElements * sizeof(f64)];
+    alignas(64) char of[kSlotCount][kBlockElements * sizeof(f64)];
   };
 
-  Strided(const Launch& launch, InnerLoops loops)
-      : Family<Op>(launch, launch.args.count,
-                   loops.line->kept ? loops.line->size : launch.args.channels, launch.nest),
-        loops_(loops),
-        op_(launch.args) {}
-
-  template <class Room>
-  void accumulate_columns(Range channels, Range along, typename Op::State* states,
-                          Room& buffers) const {
-    const int64_t width = channels.size(), height = loops_.rows->size;
-    const int64_t most = copies_inputs() ? kBlockElements / width : height;
-    for (int64_t index = along.begin, rows; index < along.end; index += rows) {
-      rows = smaller(smaller(height - index % height, along.end - index), most);
-      const Block<Op> block = gather(locate(channels.begin, index), rows, width, buffers);
-      ColumnKernels<Op, kRows>::accumulate(op_, block, rows, width, {width, 1, 1}, index, states);
+  void apply_to_rows(Block block, Table table, int64_t channel) const {
+    if (line_->kept && !next_->kept) return kernels.apply_columns(args, block, table, channel);
+    const int64_t rows = block.rows, step = !next_->kept ? 0 : line_->kept ? line_->size : 1;
+    block.rows = 1;
+    for (int64_t row = 0; row < rows; ++row, channel += step) {
+      if (row > 0) block.move(kernels.tensors, 1, 0);
+      (line_->kept ? kernels.apply_columns : kernels.apply_planes)(args, block, table, channel);
     }
   }
 
-  template <class Room>
-  void accumulate_plane(int64_t channel, Range along, typename Op::State& state,
-                        Room& buffers) const {
-    const int64_t length = loops_.line->size;
-    while (along.begin < along.end) {
-      const Range piece{along.begin, smaller(along.end, along.begin + kBlockElements)};
-      const auto add = [&](int64_t row, int64_t column, int64_t rows, int64_t columns) {
-        const int64_t index = row * length + column;
-        const Block<Op> block = gather(locate(channel, index), rows, columns, buffers);
-        PlaneKernels<Op, kChains>::accumulate(op_, block, rows, columns, index, state);
-      };
-      for_each_rectangle(piece, length, loops_.rows->size, add);
-      along.begin = piece.end;
+  int64_t item_bytes(int slot) const { return kernels.tensors[slot].item_bytes; }
+
+  Grid grid(const Block& block, int slot) const {
+    return {block.data[slot], block.pitch[slot], line_->stride[kernels.tensors[slot].role]};
+  }
+
+  bool is_scattered(int slot) const {
+    return item_bytes(slot) != 0 && line_->stride[kernels.tensors[slot].role] != item_bytes(slot);
+  }
+
+  // Takes the position along one loop off the end of a row-major number.
+  static int64_t peel(int64_t& number, const Nest::Loop& loop) {
+    const int64_t whole = number;
+    number = whole < loop.size ? 0 : divide(whole, loop.size);
+    return whole - number * loop.size;
+  }
+
+  int64_t channel_of(int64_t element) const {
+    Offsets unused{};
+    return advance<Loops::kAll>(*nest, element, unused);
+  }
+
+  // A block whose rows go along the innermost reduced loop but the line.
+  CKPY_OUT_OF_LINE Block of_channel(int64_t channel, int64_t index, int64_t rows,
+                                    int64_t columns) const {
+    int64_t element = 0, weight = 1;
+    for (int depth = nest->rank - 1; depth >= 0; weight *= nest->loops[depth--].size) {
+      element += weight * peel(nest->loops[depth].kept ? channel : index, nest->loops[depth]);
     }
+    return block_at(element, *rows_, row_elements_, rows, columns);
   }
 
-  CKPY_INLINE int64_t column_step(int slot) const {
-    return loops_.line->stride[Op::kTensors[slot].role];
-  }
-
-  CKPY_INLINE bool is_scattered(int slot) const {
-    const int64_t item_bytes = Op::kTensors[slot].item_bytes;
-    return item_bytes != 0 && column_step(slot) != item_bytes;
-  }
-
-  bool copies_inputs() const { return is_scattered(kInput) || is_scattered(kSecondInput); }
-
-  CKPY_OUT_OF_LINE Block<Op> locate(int64_t channel, int64_t index) const {
-    Offsets at{};
-    advance<Loops::kKept>(*this->nest, channel, at);
-    advance<Loops::kReduced>(*this->nest, index, at);
-    const bool has_mask = Op::kApplies && this->launch.args.has(CKPY_MASK);
-    return locate(at, has_mask ? element_number(*this->nest, channel, index) : 0);
-  }
-
-  // Its rows are not yet contiguous.
-  CKPY_INLINE Block<Op> locate(const Offsets& at, int64_t element) const {
-    Block<Op> block = Block<Op>::dense(this->launch.args, loops_.row_elements);
+  // The block that starts at an element, numbered in memory order. Its rows may have gaps.
+  CKPY_OUT_OF_LINE Block block_at(int64_t element, const Nest::Loop& down, int64_t row_elements,
+                                  int64_t rows, int64_t columns) const {
+    Block block = dense(0, row_elements, rows, columns);
     block.bit = element;
-    CKPY_UNROLL
+    int64_t positions[CKPY_MAX_RANK];
+    for (int depth = nest->rank - 1; depth >= 0; --depth) {
+      positions[depth] = peel(element, nest->loops[depth]);
+    }
     for (int slot = 0; slot < kSlotCount; ++slot) {
-      if (Op::kTensors[slot].item_bytes == 0 || block.data[slot] == nullptr) continue;
-      block.data[slot] += at.of[Op::kTensors[slot].role];
-      block.pitch[slot] = loops_.rows->stride[Op::kTensors[slot].role];
+      if (block.data[slot] == nullptr) continue;
+      const int role = kernels.tensors[slot].role;
+      for (int depth = 0; depth < nest->rank; ++depth) {
+        block.data[slot] += positions[depth] * nest->loops[depth].stride[role];
+      }
+      block.pitch[slot] = down.stride[role];
     }
     return block;
   }
 
-  template <class Room>
-  CKPY_INLINE Block<Op> gather(Block<Op> block, int64_t rows, int64_t columns, Room& room) const {
-    gather<kInput>(block, rows, columns, room.of[kInput]);
-    gather<kSecondInput>(block, rows, columns, room.of[kSecondInput]);
-    for (int slot = kOutput; slot < Room::kCount; ++slot) {
-      if (block.data[slot] != nullptr && is_scattered(slot)) block.data[slot] = room.of[slot];
+  // Puts a buffer in place of each tensor whose rows have gaps, and fills those of the inputs.
+  CKPY_OUT_OF_LINE Block gather(Block block, Buffers& buffers) const {
+    for (int slot = 0; slot < kSlotCount; ++slot) {
+      if (block.data[slot] == nullptr || !is_scattered(slot)) continue;
+      const bool repeats = slot < kOutput && block.pitch[slot] == 0;  // one row then serves for all
+      const Grid buffer{buffers.of[slot], repeats ? 0 : block.columns * item_bytes(slot),
+                        item_bytes(slot)};
+      if (slot < kOutput) {
+        copy_grid(buffer, grid(block, slot), repeats ? 1 : block.rows, block.columns,
+                  item_bytes(slot));
+      }
+      block.data[slot] = buffer.data;
+      block.pitch[slot] = buffer.row_step;
     }
     return block;
   }
 
-  template <Slot kSlot>
-  CKPY_INLINE void gather(Block<Op>& block, int64_t rows, int64_t columns, char* buffer) const {
-    constexpr int64_t kItemBytes = Op::kTensors[kSlot].item_bytes;
-    if (!is_scattered(kSlot)) return;
-    const bool broadcast = block.pitch[kSlot] == 0;  // one row then serves for all
-    const int64_t pitch = broadcast ? 0 : columns * kItemBytes;
-    copy_elements<kItemBytes>(buffer, {pitch, kItemBytes}, block.data[kSlot],
-                              {block.pitch[kSlot], column_step(kSlot)}, broadcast ? 1 : rows,
-                              columns);
-    block.data[kSlot] = buffer;
-    block.pitch[kSlot] = pitch;
-  }
-
-  template <Slot kSlot>
-  CKPY_INLINE void scatter(const Block<Op>& home, const Block<Op>& block, int64_t columns) const {
-    constexpr int64_t kItemBytes = Op::kTensors[kSlot].item_bytes;
-    if (kItemBytes == 0 || home.data[kSlot] == block.data[kSlot]) return;
-    copy_elements<kItemBytes>(home.data[kSlot], {0, column_step(kSlot)}, block.data[kSlot],
-                              {0, kItemBytes}, 1, columns);
-  }
-
-  const InnerLoops loops_;
-  const Op op_;
+  // The innermost loop, the one around it, and the innermost reduced one but the first.
+  const Nest::Loop *line_ = &kOnce, *next_ = &kOnce, *rows_ = &kOnce;
+  int64_t row_elements_ = 0;  // how far a step along `rows_` moves in memory order
 };
 
 }  // namespace ckpy::cpu

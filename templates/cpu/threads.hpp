@@ -3,7 +3,7 @@
 
 #include <omp.h>
 
-#include "cpu/block.hpp"
+#include "cpu/kernels.hpp"
 
 namespace ckpy::cpu {
 

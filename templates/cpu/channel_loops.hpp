@@ -1,0 +1,111 @@
+// The work that is done once for each channel, before and after the first pass.
+//
+// An operation `Op` (cpu/*.j2) names its tensors and its vector type `V`, and gives the stages:
+//
+//   first pass   start(args, at) -> State, merge(State, State), take(Run&, access, slots), and
+//                open, join and close as in cpu/runs.hpp
+//   between      finish(launch, at, channel, State): writes results, and returns coefficients
+//   second pass  apply(access, coefficients)
+#pragma once
+
+#include "cpu/runs.hpp"
+
+namespace ckpy::cpu {
+
+struct WithoutFirstPass {
+  struct State {};
+  CKPY_INLINE State start(const Args&, const Offsets&) const { return {}; }
+};
+
+template <class Op>
+CKPY_INLINE typename Op::State load_state(const StateRoom& room) {
+  static_assert(sizeof(typename Op::State) <= sizeof(StateRoom));
+  return load_element<typename Op::State>(room.bytes);
+}
+
+template <class Op>
+CKPY_INLINE void merge_into(const Op& op, StateRoom& room, const typename Op::State& state) {
+  store_element(room.bytes, op.merge(load_state<Op>(room), state));
+}
+
+CKPY_INLINE Offsets offsets_of(const Args& args, const Nest* nest, int64_t channel) {
+  if (nest == nullptr) return args.channel_offsets(channel);
+  Offsets at{};
+  advance<Loops::kKept>(*nest, channel, at);
+  return at;
+}
+
+template <class Op>
+void start_channels(const Args& args, const Nest* nest, Range channels, StateRoom* states) {
+  const Op op(args);
+  for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+    store_element(states++->bytes, op.start(args, offsets_of(args, nest, channel)));
+  }
+}
+
+template <class Op>
+CKPY_OUT_OF_LINE void finish_channels(const Launch& launch, const Nest* nest, Range channels,
+                                      const StateRoom* states, int64_t parts, Table table) {
+  const Args& args = launch.args;
+  const Op op(args);
+  for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+    const Offsets at = offsets_of(args, nest, channel);
+    typename Op::State state{};
+    if constexpr (Op::kAccumulates) {
+      const StateRoom* own = states + (channel - channels.begin);
+      state = load_state<Op>(*own);
+      for (int64_t part = 1; part < parts; ++part) {
+        state = op.merge(state, load_state<Op>(own[part * args.channels]));
+      }
+    }
+    if constexpr (Op::kApplies) {
+      const auto coefficients = op.finish(launch, at, channel, state);
+      const int64_t repeat = launch.cpu.repeat, fold = launch.applies ? launch.cpu.fold : 0;
+      for (int64_t row = 0; row < fold; ++row) {
+        const int64_t first = (row * args.channels + channel) * repeat;
+        for (int64_t entry = first; entry < first + repeat; ++entry) {
+          CKPY_UNROLL
+          for (int k = 0; k < Op::kCoefficients; ++k) {
+            *table.at<Lane<typename Op::V>>(k, entry) = coefficients[k];
+          }
+        }
+      }
+    } else {
+      op.combiner.finish(args, at, state);
+    }
+  }
+}
+
+// Writes the results of channels that each lie wholly in one lane of the runs.
+template <class Op>
+CKPY_OUT_OF_LINE void write_runs(const Args& args, const typename Op::Run* runs, int64_t channel,
+                                 int64_t count) {
+  constexpr int kWidth = kLanes<typename Op::V>;
+  const Op op(args);
+  if constexpr (Op::kWritesVectors) {
+    if (op.can_write(args)) {
+      for (; count > 0; count -= kWidth, channel += kWidth) {
+        op.write(args, channel, *runs++, int(smaller<int64_t>(count, kWidth)));
+      }
+      return;
+    }
+  }
+  for (uint64_t lane = 0; lane < uint64_t(count); ++lane) {
+    const auto state = op.close(runs[lane / kWidth], lane % kWidth, args.count,
+                                [](int64_t slot) CKPY_LAMBDA { return slot; });
+    op.combiner.finish(args, args.channel_offsets(channel + int64_t(lane)), state);
+  }
+}
+
+// What every instance of an operation has. A family adds its own loops.
+template <class Op>
+constexpr Kernels channel_kernels() {
+  Kernels kernels{};
+  kernels.tensors = Op::kTensors;
+  kernels.lanes = kLanes<typename Op::V>;
+  if constexpr (Op::kAccumulates) kernels.start = start_channels<Op>;
+  kernels.finish = finish_channels<Op>;
+  return kernels;
+}
+
+}  // namespace ckpy::cpu

@@ -1,0 +1,144 @@
+// The loops along a contiguous kept axis: NHWC, and tiny planes. Each lane has its own column.
+#pragma once
+
+#include "cpu/channel_loops.hpp"
+
+namespace ckpy::cpu {
+
+// A tile is some rows of one vector, over which its run or its coefficients stay in registers.
+// Calls `visit(top, column, count, each_row)` for each tile, row-major, where `each_row(take)`
+// calls `take(access)` down the tile and prefetches the slots before `end` for a later one.
+template <class Op, class Visit>
+CKPY_INLINE void for_each_tile(const Block& block, int64_t height, Slot end, Visit visit) {
+  using V = typename Op::V;
+  const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
+  const int64_t lead = round_up<int64_t>(divide(kLead<Op>, height), kLanes<V>);
+  const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;
+  for (int64_t top = 0; top < block.rows; top += height) {
+    const int64_t bottom = smaller(top + height, block.rows);
+    for_each_vector<V>(block.columns, [&](int64_t column, auto count) CKPY_LAMBDA {
+      const bool wraps = column + lead_columns >= width;
+      const int64_t down = (lead_tiles + wraps) * height, along = lead_columns - wraps * width;
+      visit(top, column, count, [&](auto take) CKPY_LAMBDA {
+        int64_t row = top;
+        do {
+          const auto at = access<Op>(block, row, column, count);
+          at.prefetch(end, down, along);
+          take(at);
+        } while (++row < bottom);
+      });
+    });
+  }
+}
+
+template <class Op>
+CKPY_INLINE void open_columns(const Op& op, const Block& block, ColumnMap map,
+                              const StateRoom* states, typename Op::Run* runs) {
+  using V = typename Op::V;
+  using X = typename Op::X;
+  const int64_t sample = Op::kCenters ? smaller<int64_t>(block.rows, 8) : 1;
+  ColumnMap::Walk walk;
+  for (int64_t column = 0; column < block.columns; column += kLanes<V>) {
+    const int count = int(smaller<int64_t>(kLanes<V>, block.columns - column));
+    const auto read = [&](int64_t row) CKPY_LAMBDA {
+      const char* address = access<Op>(block, row, column).address(kInput);
+      return count == kLanes<V> ? load<X, V>(address) : load<X, V>(address, count);
+    };
+    V anchor = read(0);
+    if constexpr (Op::kCenters) {
+      V distances{};
+      for (int64_t row = 1; row < sample; ++row) distances += read(row) - anchor;
+      anchor += distances * (1 / Lane<V>(sample));
+    }
+    const StateRoom* rooms[kLanes<V>];
+    if constexpr (Op::kOpensFromState) {
+      for (int lane = 0; lane < kLanes<V>; ++lane, map.step(walk))
+        rooms[lane] = states + walk.channel;
+    }
+    const auto of_state = [&](auto get) CKPY_LAMBDA {
+      Lane<V> values[kLanes<V>];
+      CKPY_NO_UNROLL
+      for (int lane = 0; lane < kLanes<V>; ++lane) values[lane] = get(load_state<Op>(*rooms[lane]));
+      return load<Lane<V>, V>(values);
+    };
+    *runs++ = op.open(of_state, anchor);
+  }
+}
+
+// Gives each column of a block one run.
+template <class Op, int kRows>
+CKPY_OUT_OF_LINE void add_columns(const Args& args, const Block& rows, ColumnMap map,
+                                  const StateRoom* states, typename Op::Run* runs) {
+  using V = typename Op::V;
+  const Op op(args);
+  const Block block = rows;  // a copy, which no store can change
+  open_columns(op, block, map, states, runs);
+  const auto add = [&](int64_t top, int64_t column, auto, auto each_row) CKPY_LAMBDA {
+    auto& kept = runs[uint64_t(column) / kLanes<V>];
+    auto run = Op::Run::from([&](int k) CKPY_LAMBDA { return kept[k]; });
+    Integers<V> slots = broadcast<Integers<V>>(int(top));
+    each_row([&](const auto& at) CKPY_LAMBDA {
+      op.take(run, at, slots);
+      slots += 1;
+    });
+    run.for_each([&](const V& field, int k) CKPY_LAMBDA { kept[k] = field; });
+  };
+  for_each_tile<Op>(block, kRows, kOutput, add);
+}
+
+template <class Op, int kRows>
+void accumulate_columns(const Args& args, const Block& block, int64_t index, ColumnMap map,
+                        StateRoom* states) {
+  constexpr int kWidth = kLanes<typename Op::V>;
+  const Op op(args);
+  typename Op::Run runs[kCpuGroupLimit / kWidth];
+  for (int64_t row = 0; row < block.rows; row += kRunLength) {
+    Block piece = block;
+    piece.move(Op::kTensors, row, 0);
+    const int64_t rows = piece.rows = smaller(kRunLength, block.rows - row);
+    add_columns<Op, kRows>(args, piece, map, states, runs);
+    ColumnMap::Walk walk;
+    for (uint64_t column = 0, end = block.columns; column < end; ++column, map.step(walk)) {
+      const auto index_of = [&](int64_t slot) CKPY_LAMBDA {
+        return index + (row + slot) * map.fold * map.inner + walk.index;
+      };
+      merge_into(op, states[walk.channel],
+                 op.close(runs[column / kWidth], column % kWidth, rows, index_of));
+    }
+  }
+}
+
+template <class Op, int kRows>
+void reduce_columns(const Args& args, const Block& block, int64_t channel) {
+  typename Op::Run runs[kCpuGroupLimit / kLanes<typename Op::V>];
+  add_columns<Op, kRows>(args, block, {}, nullptr, runs);
+  write_runs<Op>(args, runs, channel, block.columns);
+}
+
+template <class Op, int kRows>
+void apply_columns(const Args& args, const Block& rows, Table table, int64_t entry) {
+  using V = typename Op::V;
+  const Op op(args);
+  const Block block = rows;
+  const auto write = [&](int64_t, int64_t column, auto count, auto each_row) CKPY_LAMBDA {
+    const auto coefficients = Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
+      return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
+    });
+    each_row([&](const auto& at) CKPY_LAMBDA { op.apply(at, coefficients); });
+  };
+  // Rows that share a byte of the mask must be written in order.
+  const bool in_order = Op::kWritesMask && block.mask && (block.bit | block.bit_pitch) % 8 != 0;
+  for_each_tile<Op>(block, in_order ? 1 : kRows, kSlotCount, write);
+}
+
+template <class Op, int kRows>
+constexpr void add_column_loops(Kernels& kernels) {
+  if constexpr (Op::kAccumulates) kernels.accumulate_columns = accumulate_columns<Op, kRows>;
+  if constexpr (Op::kApplies) {
+    kernels.apply_columns = apply_columns<Op, kRows>;
+  } else {
+    kernels.reduce_columns = reduce_columns<Op, kRows>;
+  }
+}
+
+}  // namespace ckpy::cpu

@@ -1,0 +1,113 @@
+// The families for problems that have a Form.
+#pragma once
+
+#include "cpu/driver.hpp"
+
+namespace ckpy::cpu {
+
+class Planes final : public Family {
+ public:
+  using Family::Family;
+
+  void accumulate(Range channels, Range along, StateRoom* states) const override {
+    while (along.size() > 0) {
+      const Rectangle piece = Rectangle::take(along, form_.inner, form_.outer);
+      const int64_t start = piece.row * form_.outer_stride + piece.column;
+      Block block = dense(start + channels.begin * form_.inner, form_.outer_stride, piece.rows,
+                          piece.columns);
+      for (int64_t channel = 0; channel < channels.size(); ++channel) {
+        if (channel > 0) block.move(kernels.tensors, 0, form_.inner);
+        kernels.accumulate_plane(args, block, piece.row * form_.inner + piece.column,
+                                 states + channel);
+      }
+    }
+  }
+
+  void apply(Range elements, Table table) const override {
+    const int64_t together = form_.inner < kernels.lanes ? 1 : form_.channels;
+    while (elements.size() > 0) {
+      const int64_t start = elements.begin;
+      const Rectangle piece = Rectangle::take(elements, form_.inner, together);
+      const int64_t channel = piece.row - divide(piece.row, form_.channels) * form_.channels;
+      kernels.apply_planes(args, dense(start, form_.inner, piece.rows, piece.columns), table,
+                           channel);
+    }
+  }
+
+  void apply_to_group(Range channels, Table table) const override {
+    for (int64_t row = 0; row < form_.outer; ++row) {
+      const int64_t start = row * form_.outer_stride;
+      apply({start + channels.begin * form_.inner, start + channels.end * form_.inner}, table);
+    }
+  }
+
+ private:
+  const Form& form_ = args.form;
+};
+
+class Columns final : public Family {
+ public:
+  Columns(const Launch& launch, const Kernels& kernels) : Family(launch, kernels) {
+    extent = form_.outer;
+    line = form_.channels;
+  }
+
+  void accumulate(Range channels, Range along, StateRoom* states) const override {
+    const ColumnMap map{channels.size(), form_.inner, fold_};
+    const int64_t rows = divide(along.size(), fold_), spare = along.size() - rows * fold_;
+    const auto add = [&](int64_t row, const Block& piece) {
+      if (piece.rows == 0 || piece.columns == 0) return;
+      kernels.accumulate_columns(args, piece, row * form_.inner, map, states);
+    };
+    add(along.begin, block(channels, along.begin, rows, fold_));
+    if (spare > 0) add(along.end - spare, block(channels, along.end - spare, 1, spare));
+  }
+
+  bool reduce_directly(Range channels) const override {
+    if (!kernels.reduce_columns || form_.outer > kRunLength || form_.inner * fold_ > 1)
+      return false;
+    kernels.reduce_columns(args, block(channels, 0, form_.outer, 1), channels.begin);
+    return true;
+  }
+
+  void apply(Range elements, Table table) const override {
+    const int64_t width = fold_ * form_.outer_stride;
+    while (elements.size() > 0) {
+      const int64_t start = elements.begin;
+      const Rectangle piece = Rectangle::take(elements, width, form_.outer);
+      kernels.apply_columns(args, dense(start, width, piece.rows, piece.columns), table,
+                            piece.column);
+    }
+  }
+
+  void apply_to_group(Range channels, Table table) const override {
+    if (channels.size() == form_.channels)
+      return apply({0, form_.outer * form_.outer_stride}, table);
+    kernels.apply_columns(args, block(channels, 0, form_.outer, 1), table, table.first);
+  }
+
+ private:
+  // Each of its rows is `folded` of the tensor's. Rows fold only where a group is all channels.
+  CKPY_OUT_OF_LINE Block block(Range channels, int64_t row, int64_t rows, int64_t folded) const {
+    const int64_t batch = form_.batches == 1 ? 0 : divide(channels.begin, form_.channels);
+    const int64_t start = batch * form_.batch_stride + row * form_.outer_stride +
+                          (channels.begin - batch * form_.channels) * form_.inner;
+    return dense(start, folded * form_.outer_stride, rows, folded * channels.size() * form_.inner);
+  }
+
+  const Form& form_ = args.form;
+  const int64_t fold_ = launch.cpu.fold;
+};
+
+class Narrow final : public Family {
+ public:
+  using Family::Family;
+
+  bool reduce_directly(Range rows) const override {
+    const Block block = dense(rows.begin * args.count, args.count, rows.size(), args.count);
+    kernels.reduce_rows(args, block, rows.begin);
+    return true;
+  }
+};
+
+}  // namespace ckpy::cpu

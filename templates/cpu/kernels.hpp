@@ -1,0 +1,107 @@
+// What lies between the driver and an instance's SIMD loops. The loops are templates over an
+// operation; everything that calls them is plain code, compiled once for many kernels.
+#pragma once
+
+#include "common/launch.hpp"
+
+#define CKPY_LAMBDA __attribute__((always_inline))
+#define CKPY_OUT_OF_LINE __attribute__((noinline))
+
+namespace ckpy::cpu {
+
+// The most values that a lane adds up before they move to a state, which is in double.
+inline constexpr int64_t kRunLength = 256;
+
+// An operation has up to four tensors shaped like x.
+enum Slot { kInput, kSecondInput, kOutput, kSecondOutput, kSlotCount };
+
+struct Tensor {
+  int role;
+  int64_t item_bytes;  // 0 for an unused slot
+};
+
+struct Range {
+  int64_t begin, end;
+
+  CKPY_INLINE int64_t size() const { return end - begin; }
+};
+
+// Rows that are contiguous in each tensor.
+struct Block {
+  char* data[kSlotCount];     // null where absent
+  int64_t pitch[kSlotCount];  // bytes from row to row
+  uint8_t* mask;
+  int64_t bit, bit_pitch;
+  int64_t rows, columns;
+
+  // Moves the first element.
+  CKPY_INLINE void move(const Tensor* tensors, int64_t down, int64_t along) {
+    CKPY_UNROLL
+    for (int slot = 0; slot < kSlotCount; ++slot) {
+      const int64_t item_bytes = tensors[slot].item_bytes;
+      if (item_bytes == 0 || (slot >= kOutput && data[slot] == nullptr)) continue;
+      data[slot] += down * pitch[slot] + along * item_bytes;
+    }
+    bit += down * bit_pitch + along;
+  }
+};
+
+// The second pass's coefficients, one array for each. An entry is a channel, or a column.
+struct Table {
+  char* data;
+  int64_t pitch;
+  int64_t first;  // the entry that `data` starts at
+
+  template <class Value>
+  CKPY_INLINE Value* at(int coefficient, int64_t entry) const {
+    return reinterpret_cast<Value*>(data) + coefficient * pitch + (entry - first);
+  }
+};
+
+// Which channel a column belongs to. A row is `fold` rows of the tensor side by side, and in each
+// of them a channel has `inner` adjacent columns.
+struct ColumnMap {
+  int64_t channels, inner, fold;
+
+  // Walks along a row. `index` is the column's reduction index, from the row's first.
+  struct Walk {
+    int64_t channel = 0, within = 0, index = 0;
+  };
+
+  CKPY_INLINE void step(Walk& walk) const {
+    ++walk.index;
+    if (++walk.within < inner) return;
+    walk.within = 0;
+    if (++walk.channel < channels) {
+      walk.index -= inner;
+    } else {
+      walk.channel = 0;
+    }
+  }
+};
+
+// Room for one channel's state, whose type only the loops know.
+struct StateRoom {
+  alignas(8) char bytes[kCpuStateBytes];
+};
+
+// An instance's SIMD loops. Those that it has no use for are null. A block's reduction indices run
+// on from `index`, row-major; `nest` is null where the problem has a Form.
+struct Kernels {
+  const Tensor* tensors;
+  int64_t lanes;
+  void (*start)(const Args&, const Nest* nest, Range channels, StateRoom*);
+  // Merges `parts` rows of states, writes the channels' results and enters their coefficients.
+  void (*finish)(const Launch&, const Nest* nest, Range channels, const StateRoom*, int64_t parts,
+                 Table);
+  void (*accumulate_plane)(const Args&, const Block&, int64_t index, StateRoom*);
+  void (*accumulate_columns)(const Args&, const Block&, int64_t index, ColumnMap, StateRoom*);
+  // Each column, or each row, is all of one channel. They write the results themselves.
+  void (*reduce_columns)(const Args&, const Block&, int64_t channel);
+  void (*reduce_rows)(const Args&, const Block&, int64_t channel);
+  // Each row is the next channel's, and begins where the last one ends.
+  void (*apply_planes)(const Args&, const Block&, Table, int64_t channel);
+  void (*apply_columns)(const Args&, const Block&, Table, int64_t entry);
+};
+
+}  // namespace ckpy::cpu
