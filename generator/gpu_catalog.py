@@ -49,7 +49,7 @@ def _resident(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
         yield shapes.columns(256, lanes=16, loads=shapes.loads(64), per_unit=1, hold=True)
         yield shapes.planes(256, loads=shapes.loads(64), per_unit=1, hold=True)
         return
-    yield shapes.columns(512, lanes=64, loads=shapes.loads(64), per_unit=1, hold=True)
+    yield shapes.columns(256, lanes=64, loads=shapes.loads(128), per_unit=1, hold=True)
     yield shapes.planes(256, loads=shapes.loads(64), per_unit=2, hold=True)
 
 

@@ -137,7 +137,8 @@ class Tile:
         tile_bytes = self.block * self.loads * self.vector * kernel.held_item_bytes
         if self.layout == "narrow":
             return tile_bytes + tile_bytes // 16
-        states = self.block // wave * self.vector * kernel.state_bytes
+        posts = self.block // wave if self.layout == "planes" else self.block * self.vector
+        states = kernel.accumulates * posts * kernel.state_bytes
         return states + self.holds * (RING_DEPTH + 1) * tile_bytes
 
     @classmethod

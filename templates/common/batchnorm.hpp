@@ -135,7 +135,7 @@ CKPY_INLINE InputGradient<T> finish_backward(const Args& args, const Offsets& at
 template <class T>
 CKPY_INLINE T read_dout(const Args& args) {
   if (!args.has(CKPY_DY)) return T(args.scalar[CKPY_DOUT]);
-  return load_real<T>(args.data[CKPY_DY], args.dtype[CKPY_DY]);
+  return T(load_real<double>(args.data[CKPY_DY], args.dtype[CKPY_DY]));
 }
 
 }  // namespace ckpy

@@ -219,10 +219,11 @@ CKPY_INLINE void store_element(char* address, T value) {
 #endif
 }
 
+// Only f64 results are computed in double, so as floats these two leave f64 out.
 template <class T>
 CKPY_INLINE T load_real(const char* address, int dtype) {
   if (dtype == CKPY_F32) return T(load_element<f32>(address));
-  if (dtype == CKPY_F64) return T(load_element<f64>(address));
+  if (kSame<T, f64> && dtype == CKPY_F64) return T(load_element<f64>(address));
   const uint16_t bits = load_element<uint16_t>(address);
   return T(dtype == CKPY_F16 ? widen(f16{bits}) : widen(bf16{bits}));
 }
@@ -230,7 +231,7 @@ CKPY_INLINE T load_real(const char* address, int dtype) {
 template <class T>
 CKPY_INLINE void store_real(char* address, int dtype, T value) {
   if (dtype == CKPY_F32) return store_element(address, f32(value));
-  if (dtype == CKPY_F64) return store_element(address, f64(value));
+  if (kSame<T, f64> && dtype == CKPY_F64) return store_element(address, f64(value));
   store_element(address, dtype == CKPY_F16 ? narrow<f16>(value).bits : narrow<bf16>(value).bits);
 }
 

@@ -7,21 +7,27 @@ namespace {
 // Threads as rows of `lanes`, in the columns and strided layouts.
 void lay_lattice(const TileFacts& facts, Tiling& tiling, int lanes) {
   GpuPass& pass = tiling.pass;
-  tiling.lines = pass.lines = facts.block / lanes;
+  const int vector = facts.spec.vector, channel_columns = pass.fold * pass.inner.value;
+  tiling.lines = facts.block / lanes;
   pass.lanes = Divisor::of(lanes);
-  pass.posts = Divisor::of(lanes < kWaveSize ? facts.block / kWaveSize : pass.lines);
-  tiling.block_states = pass.posts.value * lanes * facts.spec.vector;
+  pass.post_pitch = lanes + (lanes % 4 == 0);  // so that lines fall in different banks
+  pass.column_team_shift = team_shift_for(facts.block / (lanes * vector), tiling.lines);
+  tiling.block_states = (tiling.lines + (channel_columns > 1)) * pass.post_pitch * vector;
+  pass.team_shift = channel_columns == 1
+                        ? pass.column_team_shift
+                        : team_shift_for(facts.block / pass.slab_channels, channel_columns);
 }
 
 void add_choice(const TileFacts& facts, Tilings& tilings, Tiling tiling) {
   GpuPass& pass = tiling.pass;
   const int per_channel = round_up(pass.slab_channels * facts.spec.coefficient_bytes, 16);
   const bool gated = facts.work.operation == CKPY_BATCHNORM_BACKWARD;
-  pass.team_shift = team_shift_for(facts.block, pass.slab_channels);
-  pass.gates_at = round_up(tiling.block_states * facts.spec.state_bytes, 16);
+  pass.lines = Divisor::of(tiling.lines);
+  pass.gates_at = round_up(facts.work.accumulates * tiling.block_states * facts.spec.state_bytes, 16);
   pass.coefficients_at = pass.gates_at + gated * per_channel;
   tiling.scratch_bytes = pass.ring_at = round_up(pass.coefficients_at + per_channel, 128);
-  if (tiling.scratch_bytes <= facts.device.shared_bytes_per_block) {
+  pass.slabs = int32_t(tiling.slabs);
+  if (tiling.scratch_bytes <= facts.device.shared_bytes_per_block && tiling.slabs <= kMaxBlocks) {
     tilings.choices[tilings.count++] = tiling;
   }
 }
@@ -60,8 +66,8 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
 
     Tiling tiling;
     GpuPass& pass = tiling.pass;
-    pass.batch_slabs = slabs;
-    pass.slabs = form.batches * slabs;
+    pass.batch_slabs = Divisor::of(slabs);
+    tiling.slabs = form.batches * slabs;
     pass.slab_channels = int32_t(channels);
     pass.rows = form.outer / fold;
     pass.fold = fold;
@@ -103,10 +109,11 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   pass.plane_edges = Divisor::of(edges);
   pass.rows = form.outer * vectors;
   pass.slab_channels = facts.spec.kept_threads;
-  pass.slabs = ceil_div<int64_t>(form.channels, pass.slab_channels);
+  tiling.slabs = ceil_div<int64_t>(form.channels, pass.slab_channels);
   tiling.lines = facts.spec.reduced_threads;
-  tiling.row_elements = double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / pass.slabs;
+  tiling.row_elements = double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / tiling.slabs;
   tiling.block_states = facts.block / smaller(tiling.lines, kWaveSize);
+  pass.team_shift = team_shift_for(facts.block / pass.slab_channels, facts.spec.holds ? kWaveSize : tiling.lines / kWaveSize);
   const int item = facts.work.item_bytes;
   const int64_t step_bytes = smaller<int64_t>(form.inner, tiling.lines * vector) * item;
   if (form.channels > 1) tiling.efficiency = piece_efficiency(step_bytes, form.inner * item);
@@ -126,34 +133,32 @@ const char* tile_strided(const TileFacts& facts, Tilings& tilings) {
   Tiling tiling;
   GpuPass& pass = tiling.pass;
   pass.slab_channels = int32_t(lanes);
-  pass.slabs = ceil_div(work.args.channels, lanes);
+  tiling.slabs = ceil_div(work.args.channels, lanes);
   pass.rows = work.args.count;
   pass.fold = 1;
   pass.inner = Divisor::of(1);
   pass.channels = Divisor::of(INT32_MAX);
   lay_lattice(facts, tiling, int(lanes));
-  tiling.row_elements = double(work.args.channels) / pass.slabs;
+  tiling.row_elements = double(work.args.channels) / tiling.slabs;
   add_choice(facts, tilings, tiling);
   return nullptr;
 }
 
 }  // namespace
 
-int team_shift_for(int block, int64_t channels) {
+int team_shift_for(int threads, int64_t states) {
   int shift = 0;
-  while (2 << shift <= kWaveSize && channels * (2 << shift) <= block) ++shift;
+  while (2 << shift <= smaller(threads, kWaveSize) && 1 << shift < states) ++shift;
   return shift;
 }
 
-void interleave_rows(GpuPass& pass, int lines, int64_t splits) {
-  pass.splits = splits;
-  pass.split_rows = lines;
-  pass.split_span = pass.rows;
-  pass.step_rows = lines * splits;
-  if (knob("X_CONTIGUOUS", 0)) {
-    pass.split_rows = pass.split_span = ceil_div(pass.rows, splits);
-    pass.step_rows = lines;
-  }
+void deal_rows(GpuPass& pass, int64_t splits, int64_t groups) {
+  pass.splits = int32_t(splits);
+  pass.groups = Divisor::of(groups);
+  pass.blocks = int32_t(groups * splits);
+  pass.step_rows = int32_t(pass.lines.value * splits);
+  pass.steps = int32_t(pass.rows / pass.step_rows);
+  pass.spare_rows = int32_t(pass.rows % pass.step_rows);
 }
 
 Tilings tilings_of(const TileFacts& facts) {
@@ -163,15 +168,18 @@ Tilings tilings_of(const TileFacts& facts) {
                     : layout == Layout::kPlanes ? tile_planes
                                                 : tile_strided;
   tilings.refusal = tile(facts, tilings);
-  if (!tilings.refusal && tilings.count == 0) tilings.refusal = "the device has too little shared memory";
+  if (!tilings.refusal && tilings.count == 0) tilings.refusal = "it needs more shared memory or blocks than the device has";
   return tilings;
 }
 
 Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device& device) {
   if (work.irregularity && spec.layout != Layout::kStrided) return refused(work.irregularity);
   const TileFacts facts{work, spec, device};
-  if (spec.layout == Layout::kNarrow) return schedule_narrow(facts);
-  return spec.holds ? schedule_hold(facts) : schedule_stream(facts);
+  Schedule schedule = spec.layout == Layout::kNarrow ? schedule_narrow(facts)
+                      : spec.holds                   ? schedule_hold(facts)
+                                                     : schedule_stream(facts);
+  schedule.gpu.starts_early = kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90 && knob("X_EARLY", 0);
+  return schedule;
 }
 
 }  // namespace ckpy

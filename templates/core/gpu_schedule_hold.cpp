@@ -21,21 +21,17 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const int64_t resident = int64_t(device.units) * facts.blocks_per_unit();
   Residence residence{tiling.pass};
   GpuPass& pass = residence.pass;
-  interleave_rows(pass, tiling.lines, splits);
-  const int64_t rounds = ceil_div(pass.slabs, resident / splits);
-  const int64_t at_once = ceil_div(pass.slabs, rounds);
+  const int64_t rounds = ceil_div(tiling.slabs, resident / splits);
+  const int64_t at_once = ceil_div(tiling.slabs, rounds);
   // Blocks that wait for no other need not all be resident.
-  pass.groups = int32_t(splits > 1 ? at_once : smaller(pass.slabs, kMaxBlocks));
-  pass.blocks = int32_t(pass.groups * splits);
+  deal_rows(pass, splits, splits > 1 ? at_once : tiling.slabs);
 
   const int64_t steps = ceil_div(pass.rows, tiling.lines * splits);
   const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
   pass.ring_tiles = int32_t(larger<int64_t>(smaller(tiles, most_tiles), kRingDepth + 1));
   pass.shared_bytes = int32_t(tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts));
   const double elements = double(pass.rows) / splits * tiling.row_elements;
-  const double tile_bytes = elements * facts.held_bytes / tiles;
   const double cache_bytes = double(device.cache_bytes) / double(at_once * splits);
-  pass.cached_tiles = int32_t(smaller(knob("X_CACHED", 0.6) * cache_bytes / tile_bytes + 1, double(kMaxSteps)));
 
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
   const double again = (1 - residence.held_share) * elements * facts.held_bytes;
@@ -93,14 +89,14 @@ Schedule schedule_hold(const TileFacts& facts) {
   schedule.seconds = best.seconds;
   if (pass.splits > 1) {
     schedule.gpu.counters_at = round_up<int64_t>(work.args.channels * pass.splits * facts.spec.state_bytes, 128);
-    schedule.workspace_size = schedule.gpu.counters_at + pass.groups * kCounterStride * sizeof(uint32_t);
+    schedule.workspace_size = schedule.gpu.counters_at + pass.groups.value * kCounterStride * sizeof(uint32_t);
   }
   // The cost of a grid barrier has not been measured on AMD, so there it is left to tuning.
   schedule.may_be_default = pass.splits == 1 || kPlatform != Platform::kHip;
   schedule.explanation.add(
-      "1 launch of %d blocks: %ld slabs of %d channels in %ld splits, %ld rounds, %.0f%% held",
+      "1 launch of %d blocks: %d slabs of %d channels in %d splits, %ld rounds, %.0f%% held",
       pass.blocks, pass.slabs, pass.slab_channels, pass.splits,
-      ceil_div<int64_t>(pass.slabs, pass.groups), 100 * best.held_share);
+      ceil_div<int64_t>(pass.slabs, pass.groups.value), 100 * best.held_share);
   return schedule;
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 struct PricedPass {
   GpuPass pass{};
-  double seconds = 0;
+  double seconds = 0;  // 0 if the grid would be too large
 };
 
 double resident_blocks(const TileFacts& facts, int64_t shared_bytes) {
@@ -30,6 +30,7 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
     if (knob("X_WAVES", -1) >= 0) waves = knob("X_WAVES", 0);
     int64_t splits = smaller(int64_t(waves * resident / tiling.pass.slabs), ceil_div<int64_t>(all_steps, facts.loads));
     splits = larger(splits, all_steps / kMaxSteps + 1);
+    if (splits > kMaxBlocks / larger<int64_t>(tiling.slabs, facts.block)) continue;
     const int64_t steps = ceil_div(all_steps, splits);
     const double elements = double(tiling.pass.rows) / splits * tiling.row_elements;
     const cost::Blocks blocks{
@@ -42,14 +43,12 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
                            (splits > 1 ? merge_seconds(facts, splits) : 0);
     if (best.seconds > 0 && seconds >= best.seconds) continue;
     best = {tiling.pass, seconds};
-    interleave_rows(best.pass, tiling.lines, splits);
-    best.pass.blocks = int32_t(smaller(blocks.count, double(kMaxBlocks)));
+    deal_rows(best.pass, splits, tiling.slabs);
     best.pass.shared_bytes = tiling.scratch_bytes;
   }
   return best;
 }
 
-// Leaves `seconds` at 0 if the grid would be too large.
 PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   const Work& work = facts.work;
   const InstanceSpec& spec = facts.spec;
@@ -59,10 +58,10 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   double efficiency = 1, instructions = cost::vector_instructions(facts);
   if (spec.layout == Layout::kColumns) {
     steps *= int(knob("X_TILES", 1));
-    pass.split_rows = pass.split_span = tiling.lines * steps;
+    pass.steps = int32_t(steps);
     pass.step_rows = tiling.lines;
-    pass.splits = ceil_div(pass.rows, pass.split_rows);
-    blocks = pass.slabs * pass.splits;
+    pass.groups = Divisor::of(tiling.slabs);
+    blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
     pass.shared_bytes = pass.slab_channels * spec.coefficient_bytes;
     efficiency = tiling.efficiency;
   } else if (spec.layout == Layout::kPlanes) {
@@ -96,7 +95,7 @@ void lay_out_workspace(const TileFacts& facts, Schedule& schedule) {
   const int64_t splits = geometry.accumulate.splits;
   if (work.operation == CKPY_BATCHNORM_INFER || work.operation == CKPY_L1_NORM_BACKWARD) return;
   if (splits != 1) {
-    geometry.merge_team_shift = team_shift_for(int(smaller<int64_t>(splits, kMergeBlock)), 1);
+    geometry.merge_team_shift = team_shift_for(kMergeBlock, splits);
     const int64_t teams = kMergeBlock >> geometry.merge_team_shift;
     geometry.merge_blocks = int32_t(smaller(ceil_div(channels, teams), kMaxBlocks));
     geometry.coefficients_at = round_up<int64_t>(channels * splits * facts.spec.state_bytes, 128);
@@ -118,7 +117,9 @@ Schedule schedule_stream(const TileFacts& facts) {
     if (work.accumulates) keep_cheaper(first, first_pass(facts, tiling));
     if (work.applies) keep_cheaper(second, second_pass(facts, tiling));
   }
-  if (work.applies && second.seconds == 0) return refused("the problem is too large for its grid");
+  if ((work.accumulates && first.seconds == 0) || (work.applies && second.seconds == 0)) {
+    return refused("the problem is too large for its grid");
+  }
 
   Schedule schedule;
   schedule.gpu.accumulate = first.pass;
@@ -128,7 +129,7 @@ Schedule schedule_stream(const TileFacts& facts) {
   const int launches = work.accumulates + (schedule.gpu.merge_blocks > 0) + work.applies;
   schedule.explanation.add("%d launch%s", launches, launches == 1 ? "" : "es");
   if (work.accumulates) {
-    schedule.explanation.add("; reduces %ld slabs of %d channels in %ld splits", first.pass.slabs,
+    schedule.explanation.add("; reduces %d slabs of %d channels in %d splits", first.pass.slabs,
                              first.pass.slab_channels, first.pass.splits);
   }
   if (work.applies) schedule.explanation.add("; writes with %d blocks", second.pass.blocks);

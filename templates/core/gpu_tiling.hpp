@@ -14,6 +14,7 @@ inline double knob(const char* name, double preset) {
 // A division into slabs, with the rows not yet split.
 struct Tiling {
   GpuPass pass{};
+  int64_t slabs = 0;
   int lines = 0;             // rows that a block takes in one step
   double row_elements = 0;   // in a row of a slab, on average
   double efficiency = 1;     // of memory, where a slab is short pieces of longer rows
@@ -51,11 +52,11 @@ struct TileFacts {
 
 Tilings tilings_of(const TileFacts& facts);
 
-// The most threads, up to a wave, that each of `channels` can have in a block.
-int team_shift_for(int block, int64_t channels);
+// The team for merging `states`: a power of two, at most `threads` and at most a wave.
+int team_shift_for(int threads, int64_t states);
 
-// Deals the rows out to `splits` blocks, a step at a time, so that they move through memory together.
-void interleave_rows(GpuPass& pass, int lines, int64_t splits);
+// The splits take turns, a step at a time, so that they move through memory together.
+void deal_rows(GpuPass& pass, int64_t splits, int64_t groups);
 
 // A thread counts its steps and elements in 32 bits.
 constexpr int64_t kMaxSteps = 1 << 26;

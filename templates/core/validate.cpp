@@ -180,8 +180,9 @@ void validate_reduce(const ckpy_problem& problem) {
   }
   if (!problem.has(CKPY_INDICES)) return;
   require_dtype(problem, CKPY_INDICES, {CKPY_I64});
+  static const char* const names[] = {"sum", "prod", "mean", "min", "max", "absmax", "norm1", "norm2", "sum_squares"};
   CKPY_REQUIRE(reduction >= CKPY_MIN && reduction <= CKPY_ABSMAX,
-               "op has no indices; it must be min, max or absmax");
+               "op is %s, which has no indices; it must be min, max or absmax", names[reduction]);
   const uint32_t kept = problem.kept_axes();
   for (int axis = 0; axis < problem.x().rank; ++axis) {
     CKPY_REQUIRE(kept >> axis & 1 || problem.x().shape[axis] > 0,

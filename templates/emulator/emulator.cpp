@@ -210,6 +210,7 @@ using emulator::machine;
 
 int thread_index() { return machine.current->thread; }
 int block_index() { return machine.current->block->index; }
+int block_size() { return machine.grid->threads; }
 int block_count() { return machine.grid->blocks; }
 char* shared_memory() { return machine.current->block->shared; }
 void block_sync() { emulator::meet(machine.current->block->barrier, machine.grid->threads); }

@@ -9,8 +9,10 @@ namespace ckpy {
 
 int thread_index();
 int block_index();
+int block_size();
 int block_count();
 char* shared_memory();
+inline void await_earlier_kernels() {}
 void block_sync();
 void grid_sync();
 void arrive_and_wait(uint32_t* counter, uint32_t arrivals);

@@ -15,11 +15,13 @@ constexpr int kCounterStride = 32;
 struct Divisor {
   uint32_t value, multiplier, shift;
 
-  static Divisor of(int64_t divisor) {
-    const uint64_t value = uint64_t(smaller(larger<int64_t>(divisor, 1), int64_t(1) << 31));
+  // A value of 0 is kept, for a count that nothing is then divided by.
+  static Divisor of(int64_t value) {
+    const uint64_t divisor = uint64_t(smaller(larger<int64_t>(value, 1), int64_t(1) << 31));
     uint32_t shift = 0;
-    while (uint64_t(1) << shift < value) ++shift;
-    return {uint32_t(value), uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1), shift};
+    while (uint64_t(1) << shift < divisor) ++shift;
+    const uint64_t multiplier = (((uint64_t(1) << shift) - divisor) << 32) / divisor + 1;
+    return {uint32_t(value == 0 ? 0 : divisor), uint32_t(multiplier), shift};
   }
 
   CKPY_INLINE uint32_t quotient(uint32_t n) const {
@@ -32,21 +34,25 @@ struct Divisor {
 // A row is a folded row of x (columns), a vector (planes) or an element (strided).
 struct GpuPass {
   int32_t blocks, shared_bytes;
-  int64_t slabs, splits;
+  Divisor groups;  // slabs in progress at once; block b has group b % groups and split b / groups
+  int32_t slabs, splits;
   int32_t slab_channels;  // at most one for each thread
   int32_t team_shift;     // 2^team_shift threads merge a channel's states
 
-  // Split s takes the rows from s * split_rows, `step_rows` apart, over at most `split_span`.
-  int64_t rows, split_rows, split_span, step_rows;
+  // A block takes `lines` rows a step, and the splits take turns. A thread has `steps`, and one
+  // more if its first row is below `spare_rows`.
+  Divisor lines;
+  int32_t steps, spare_rows, step_rows;
+  int64_t rows;
 
   // columns and strided
   Divisor lanes;        // threads across a slab
-  int32_t lines;        // threads down it
-  Divisor posts;        // states per column that reach shared memory
   int32_t fold;         // rows of x that are read as one, to fill whole vectors
   int64_t row_stride;   // elements between folded rows
-  int64_t batch_slabs;  // slabs per batch
+  Divisor batch_slabs;  // slabs per batch
   Divisor channels;     // per folded row, or more than a slab has
+  int32_t post_pitch;   // vectors of states between lines in shared memory
+  int32_t column_team_shift;
 
   Divisor inner;          // elements per plane
   Divisor plane_vectors;  // planes: whole vectors that every plane holds
@@ -55,14 +61,13 @@ struct GpuPass {
 
   // Byte offsets in shared memory. States are at 0.
   int32_t gates_at, coefficients_at, ring_at;
-  int32_t groups;        // hold: slabs in progress at once
-  int32_t ring_tiles;    // hold: tiles that stay in shared memory
-  int32_t cached_tiles;  // hold: tiles before those that should stay in the cache
+  int32_t ring_tiles;  // hold: tiles that stay in shared memory
 };
 
 struct GpuGeometry {
   GpuPass accumulate, apply;  // a resident instance has only the first
   int32_t merge_blocks, merge_team_shift;
+  bool starts_early;  // see await_earlier_kernels
   // Byte offsets in the workspace. Partial states are at 0, as [channel][split].
   int64_t coefficients_at, counters_at;
 };

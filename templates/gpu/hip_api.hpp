@@ -24,7 +24,6 @@
 #define hipGetDeviceCount cudaGetDeviceCount
 #define hipGetDeviceProperties cudaGetDeviceProperties
 #define hipGetErrorString cudaGetErrorString
-#define hipLaunchCooperativeKernel cudaLaunchCooperativeKernel
 #define hipLaunchKernel cudaLaunchKernel
 #define hipMalloc cudaMalloc
 #define hipMemcpyAsync cudaMemcpyAsync

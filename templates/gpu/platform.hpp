@@ -1,7 +1,8 @@
 // All that differs between AMD, NVIDIA and the emulator. Each defines, in namespace ckpy:
 //
 //   CKPY_DEVICE, CKPY_KERNEL(block, blocks_per_unit), CKPY_PARAMS(Type)
-//   thread_index(), block_index(), block_count(), shared_memory()
+//   thread_index(), block_index(), block_size(), block_count(), shared_memory()
+//   await_earlier_kernels(): before a kernel first touches memory
 //   block_sync(), grid_sync(), arrive_and_wait(counter, arrivals)
 //   shuffle_down(value, distance): every lane of the wave calls it
 //   load_last(address), store_streaming(address, words): for data that is not read again soon

@@ -15,6 +15,8 @@ namespace ckpy {
 // Capped, so that a thread keeps at least 128 registers and nothing spills.
 constexpr int waves_per_simd(int threads) { return smaller(ceil_div(threads, 256), 2); }
 
+CKPY_DEVICE void await_earlier_kernels() {}
+
 CKPY_DEVICE void block_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -68,7 +70,15 @@ CKPY_DEVICE void commit_copies() {}
 template <int kPending>
 CKPY_DEVICE void wait_for_copies() {}
 
-inline Failure check_cooperative_launch(hipStream_t stream) {
+template <class Params>
+Failure launch_kernel(void (*kernel)(Params), const Grid& grid, const Params& params) {
+  void* arguments[] = {const_cast<Params*>(&params)};
+  const void* entry = reinterpret_cast<const void*>(kernel);
+  const dim3 blocks(grid.blocks), threads(grid.threads);
+  const hipStream_t stream = static_cast<hipStream_t>(grid.stream);
+  if (!grid.cooperative) {
+    return failure_of(hipLaunchKernel(entry, blocks, threads, arguments, grid.shared_bytes, stream));
+  }
 #if HIP_VERSION < 60300000
   hipStreamCaptureStatus capture = hipStreamCaptureStatusNone;
   if (stream && hipStreamIsCapturing(stream, &capture) == hipSuccess &&
@@ -76,7 +86,8 @@ inline Failure check_cooperative_launch(hipStream_t stream) {
     return "HIP before 6.3 cannot capture a grid barrier in a graph; use a stream instance";
   }
 #endif
-  return nullptr;
+  return failure_of(
+      hipLaunchCooperativeKernel(entry, blocks, threads, arguments, grid.shared_bytes, stream));
 }
 
 template <class Params>

@@ -18,6 +18,15 @@
 
 namespace ckpy {
 
+// On Hopper a kernel may start while its predecessor ends, which hides the launch. It must wait here
+// before it touches memory.
+CKPY_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 CKPY_DEVICE void block_sync() { __syncthreads(); }
 CKPY_DEVICE void grid_sync() { cooperative_groups::this_grid().sync(); }
 
@@ -77,7 +86,9 @@ struct CopyPolicy {
 template <int kCount>
 CKPY_DEVICE void copy_async(Words<kCount>* shared, const Words<kCount>* global, CopyPolicy policy) {
 #if __CUDA_ARCH__ >= 800
-  const uint32_t to = uint32_t(__cvta_generic_to_shared(shared));
+  // The mask changes nothing, but keeps ptxas from splitting the address into a register and a
+  // uniform offset: together with a cache hint, CUDA 13.0 encodes that as an illegal instruction.
+  const uint32_t to = uint32_t(__cvta_generic_to_shared(shared)) & 0x7fffffffu;
   if constexpr (kCount == 4) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to),
                  "l"(global), "l"(policy.bits)
@@ -105,7 +116,17 @@ CKPY_DEVICE void wait_for_copies() {
 #endif
 }
 
-inline Failure check_cooperative_launch(hipStream_t) { return nullptr; }
+template <class Params>
+Failure launch_kernel(void (*kernel)(Params), const Grid& grid, const Params& params) {
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
+                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.cooperative = grid.cooperative;
+  attributes[1].val.programmaticStreamSerializationAllowed = params.geometry.starts_early;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(grid.stream), attributes, 2};
+  void* arguments[] = {const_cast<Params*>(&params)};
+  return failure_of(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
+}
 
 // Lifts the limit of 48 KB. It also loads the kernel, which could otherwise wait for the device.
 template <class Params>

@@ -1,6 +1,7 @@
 // Merging states across threads, always in the same order.
 #pragma once
 
+#include "common/combiners.hpp"
 #include "gpu/vector.hpp"
 
 namespace ckpy {
@@ -20,46 +21,80 @@ CKPY_DEVICE T* shared_array(int byte_offset) {
 }
 
 // Leaves in the first of each `width` lanes the merge of them all. The whole wave calls it.
-template <class Op>
-CKPY_DEVICE typename Op::State merge_lanes(const Op& op, typename Op::State state, int width) {
+template <class State, class Merge>
+CKPY_DEVICE State merge_lanes(State state, int width, Merge merge) {
   CKPY_NO_UNROLL
   for (int distance = width / 2; distance > 0; distance /= 2) {
-    state = op.merge(state, shuffle_down(state, distance));
+    state = merge(state, shuffle_down(state, distance));
   }
   return state;
 }
+
+// How many states are merged: each `enter`s, entries `join`, and the last one `leave`s.
+template <class Op, class State>
+struct Pool {
+  const Op& op;
+
+  CKPY_DEVICE Pool(const Op& op, const State&) : op(op) {}
+  CKPY_DEVICE State enter(State state) const { return state; }
+  CKPY_DEVICE State join(State a, State b) const { return op.merge(a, b); }
+  CKPY_DEVICE State leave(State entry) const { return entry; }
+};
+
+// Moments are taken about the mean of the fullest state, and then simply add. That takes a third of
+// the instructions of Chan's formula, and loses no more than the number of states in accuracy.
+template <class Op, class T>
+struct Pool<Op, MomentState<T>> {
+  using State = MomentState<T>;
+  const T shift;
+
+  CKPY_DEVICE Pool(const Op&, const State& fullest) : shift(fullest.mean) {}
+  CKPY_DEVICE State enter(State state) const {
+    const T distance = state.mean - shift, sum = state.count * distance;
+    return {state.count, sum, fma(sum, distance, state.squares)};
+  }
+  CKPY_DEVICE State join(State a, State b) const {
+    return {a.count + b.count, a.mean + b.mean, a.squares + b.squares};
+  }
+  CKPY_DEVICE State leave(State sums) const {
+    const T step = sums.mean * quick_reciprocal(larger(sums.count, T(1)));
+    return {sums.count, shift + step, sums.squares - step * sums.mean};
+  }
+};
 
 // Neighbouring threads that look after one of a block's channels. The first of them leads.
 struct Team {
   int size, member, channel;
   bool exists, leads;
 
-  CKPY_DEVICE Team(int shift, int channels)
+  CKPY_DEVICE Team(int shift, int channels, int first_channel = 0)
       : size(1 << shift),
         member(thread_index() & (size - 1)),
-        channel(thread_index() >> shift),
+        channel(first_channel + (thread_index() >> shift)),
         exists(channel < channels),
         leads(exists && member == 0) {}
 
-  // Gives the leader the merge of `count` states. The whole block calls it.
-  template <class Op, class Read>
+  // Gives the leader the merge of `count` states, of which none is fuller than the first, reading
+  // `kBatch` at a time. The whole block calls it.
+  template <int kBatch, class Op, class Read>
   CKPY_DEVICE typename Op::State gather(const Op& op, int count, Read read) const {
     using State = typename Op::State;
-    constexpr int kBatch = 4;  // reads in flight
+    const int own_count = exists ? count : 0;
+    const Pool<Op, State> pool(op, own_count > 0 ? read(0) : op.empty());
     State merged = op.empty();
     CKPY_NO_UNROLL
-    for (int first = member; exists && first < count; first += kBatch * size) {
+    for (int first = member; first < own_count; first += kBatch * size) {
       State batch[kBatch];
       CKPY_UNROLL
       for (int index = 0; index < kBatch; ++index) {
         batch[index] = op.empty();
         if (first + index * size < count) batch[index] = read(first + index * size);
       }
-      merged = op.merge(merged, op.merge(op.merge(batch[0], batch[1]), op.merge(batch[2], batch[3])));
+      CKPY_UNROLL
+      for (const State& state : batch) merged = pool.join(merged, pool.enter(state));
     }
-    int width = size;
-    while (width / 2 >= larger(count, 1)) width /= 2;
-    return merge_lanes(op, merged, width);
+    const auto join = [&](State a, State b) { return pool.join(a, b); };
+    return pool.leave(merge_lanes(merged, size, join));
   }
 };
 

@@ -18,11 +18,17 @@ struct Rows {
   int64_t first;
   int steps;
 
-  CKPY_DEVICE void choose(const GpuPass& pass, int64_t split, int line, bool active) {
-    const int64_t start = split * pass.split_rows;
-    const int64_t left = smaller(pass.rows, start + pass.split_span) - start - line;
-    first = start + line;
-    steps = active && left > 0 ? int(divide(left - 1, pass.step_rows)) + 1 : 0;
+  CKPY_DEVICE void take_turns(const GpuPass& pass, int split, int line, bool active) {
+    first = split * pass.lines.value + line;
+    steps = active ? pass.steps + (first < pass.spare_rows) : 0;
+  }
+
+  // Instead, a split is `pass.steps` steps in a row.
+  CKPY_DEVICE void take_piece(const GpuPass& pass, int split, int line, bool active) {
+    const int lines = pass.lines.value;
+    first = int64_t(split) * (pass.steps * lines) + line;
+    const int left = int(smaller<int64_t>(pass.rows - first, pass.steps * lines));
+    steps = active ? pass.lines.quotient(left + lines - 1) : 0;
   }
 };
 
@@ -47,32 +53,29 @@ struct Lattice : Rows {
 
   template <class Op>
   CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[kStates], Team team) const {
-    const int lanes = pass.lanes.value, wave_lane = thread_index() % kWave;
-    // Lanes of a wave that are `lanes` apart hold the same columns.
+    using State = typename Op::State;
+    struct alignas(sizeof(states) % 16 == 0 ? 16 : alignof(State)) Post {
+      State states[kStates];
+    };
+    const int lines = pass.lines.value, inner = pass.inner.value, pitch = pass.post_pitch * kStates;
+    if (line < lines) shared_array<Post>(0)[line * pass.post_pitch + lane] = bit_cast<Post>(states);
+    block_sync();
+
+    // First down each column. A channel is one column, unless planes or folds give it more.
+    State* posted = shared_array<State>(0);
+    const int channel_columns = pass.fold * inner, columns = channels * channel_columns;
     CKPY_NO_UNROLL
-    for (int distance = lanes; distance < kWave; distance *= 2) {
-      CKPY_UNROLL
-      for (auto& state : states) {
-        const auto other = shuffle_down(state, distance);
-        if (wave_lane + distance < kWave) state = op.merge(state, other);
-      }
-    }
-    auto* posted = shared_array<typename Op::State>(0);
-    const int post = lanes < kWave ? thread_index() / kWave : line;
-    if (wave_lane < lanes && post < int(pass.posts.value)) {
-      CKPY_UNROLL
-      for (int state = 0; state < kStates; ++state) {
-        posted[(post * kStates + state) * lanes + lane] = states[state];
-      }
+    for (int first = 0; first < columns; first += block_size() >> pass.column_team_shift) {
+      const Team down(pass.column_team_shift, columns, first);
+      const State state =
+          down.gather<4>(op, lines, [&](int index) { return posted[index * pitch + down.channel]; });
+      if (channel_columns == 1) return state;
+      if (down.leads) posted[lines * pitch + down.channel] = state;
     }
     block_sync();
-    // A channel has `inner` columns in each of the folded rows.
-    const int inner = pass.inner.value;
-    return team.gather(op, pass.posts.value * pass.fold * inner, [&](int index) {
-      const int own = pass.posts.quotient(index), row = pass.inner.quotient(own);
-      const int column = (row * channels + team.channel) * inner + (own - row * inner);
-      const int from = index - own * pass.posts.value;
-      return posted[(from * kStates + column % kStates) * lanes + column / kStates];
+    return team.gather<2>(op, channel_columns, [&](int index) {
+      const int row = pass.inner.quotient(index);
+      return posted[lines * pitch + (row * (channels - 1) + team.channel) * inner + index];
     });
   }
 };
@@ -83,16 +86,18 @@ struct ColumnsWalk : Lattice<kVector> {
   const Args& args;
   int64_t start, stride;
 
-  CKPY_DEVICE ColumnsWalk(const Params& params, const GpuPass& pass, int64_t slab, int64_t split)
+  CKPY_DEVICE ColumnsWalk(const Params& params, const GpuPass& pass, int slab, int split,
+                          bool in_pieces = false)
       : Lattice<kVector>(pass), args(params.args) {
     const Form& form = args.form;
-    const int64_t batch = form.batches > 1 ? divide(slab, pass.batch_slabs) : 0;
-    const int64_t channel = (slab - batch * pass.batch_slabs) * pass.slab_channels;
+    const int batch = pass.batch_slabs.quotient(slab), line = this->line;
+    const int64_t channel = int64_t(slab - batch * pass.batch_slabs.value) * pass.slab_channels;
     this->first_channel = batch * form.channels + channel;
     this->channels = int(smaller<int64_t>(pass.slab_channels, form.channels - channel));
     const int column = this->lane * kVector, width = this->channels * pass.inner.value * pass.fold;
-    this->choose(pass, split, this->line, this->line < pass.lines && column < width);
-    start = batch * form.batch_stride + this->first * pass.row_stride + channel * form.inner + column;
+    const bool active = line < int(pass.lines.value) && column < width;
+    in_pieces ? this->take_piece(pass, split, line, active) : this->take_turns(pass, split, line, active);
+    start = batch * form.batch_stride + this->first * pass.row_stride + channel * pass.inner.value + column;
     stride = pass.step_rows * pass.row_stride;
   }
 
@@ -101,7 +106,7 @@ struct ColumnsWalk : Lattice<kVector> {
   CKPY_DEVICE int64_t index(int step, int element) const {
     const int column = this->lane * kVector + element, plane = pass.inner.quotient(column);
     const int within = (pass.channels.quotient(plane) - plane) * pass.inner.value + column;
-    return (this->first + step * pass.step_rows) * (pass.fold * pass.inner.value) + within;
+    return (this->first + int64_t(step) * pass.step_rows) * (pass.fold * pass.inner.value) + within;
   }
 
   CKPY_DEVICE Offsets offsets(int channel) const {
@@ -113,16 +118,15 @@ struct StridedWalk : Lattice<1> {
   const Nest& nest;
   Offsets start;
 
-  CKPY_DEVICE StridedWalk(const NestedParams& params, const GpuPass& pass, int64_t slab,
-                          int64_t split)
+  CKPY_DEVICE StridedWalk(const NestedParams& params, const GpuPass& pass, int slab, int split)
       : Lattice<1>(pass), nest(params.nest) {
-    first_channel = slab * pass.slab_channels;
+    first_channel = int64_t(slab) * pass.slab_channels;
     channels = int(smaller<int64_t>(pass.slab_channels, params.args.channels - first_channel));
-    choose(pass, split, line, line < pass.lines && lane < channels);
+    take_turns(pass, split, line, line < int(pass.lines.value) && lane < channels);
     start = offsets(channel_of(0));
   }
 
-  CKPY_DEVICE int64_t index(int step, int) const { return first + step * pass.step_rows; }
+  CKPY_DEVICE int64_t index(int step, int) const { return first + int64_t(step) * pass.step_rows; }
 
   CKPY_DEVICE NestedPlace place(int step) const {
     NestedPlace place{start};
@@ -148,10 +152,10 @@ struct PlanesWalk : Rows {
   int64_t first_channel, start;
   int channels;
 
-  CKPY_DEVICE PlanesWalk(const Params& params, const GpuPass& pass, int64_t slab, int64_t split)
-      : args(params.args), pass(pass), first_channel(slab * pass.slab_channels) {
+  CKPY_DEVICE PlanesWalk(const Params& params, const GpuPass& pass, int slab, int split)
+      : args(params.args), pass(pass), first_channel(int64_t(slab) * pass.slab_channels) {
     channels = int(smaller<int64_t>(pass.slab_channels, args.channels - first_channel));
-    choose(pass, split, lane, own_channel < channels);
+    take_turns(pass, split, lane, own_channel < channels);
     start = (first_channel + own_channel) * args.form.inner;
   }
 
@@ -200,11 +204,15 @@ struct PlanesWalk : Rows {
   template <class Op>
   CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[1], Team team) const {
     constexpr int kWidth = kLanes < kWave ? kLanes : kWave, kPosts = kLanes / kWidth;
-    const auto merged = merge_lanes(op, states[0], kWidth);
-    auto* posted = shared_array<typename Op::State>(0);
+    using State = typename Op::State;
+    const State merged =
+        merge_lanes(states[0], kWidth, [&](State a, State b) { return op.merge(a, b); });
+    State* posted = shared_array<State>(0);
     if (lane % kWidth == 0) posted[thread_index() / kWidth] = merged;
     block_sync();
-    return team.gather(op, kPosts, [&](int post) { return posted[team.channel * kPosts + post]; });
+    const State* own = posted + team.channel * kPosts;
+    if constexpr (kPosts == 1) return team.leads ? *own : op.empty();
+    return team.gather<1>(op, kPosts, [&](int post) { return own[post]; });
   }
 };
 
