@@ -113,6 +113,8 @@ def _planes(length, planes, vector, blocks):
         Shape(6, 7, 196),
         Shape(3, 4, 27 * 27),
         Shape(5, 9, 3),
+        # Ragged planes that have no whole aligned vector, or one, at each phase.
+        *(Shape(2 * vector + 1, 3, vector + extra) for extra in (1, 2, vector - 1, vector + 1)),
         Shape(2, 3, length // 2 + vector, storage="shifted"),
         Shape(3, planes + 1, 16 * vector, batch=3),
         Shape(3, 2, 32 * vector, batch=2, storage="gaps"),

@@ -37,7 +37,13 @@ def moments(x, axes, *, unbiased=False, repeats=1):
     variance = np.square(wide - mean.value).sum(axes, keepdims=True) * repeats / count
     # Partial means are rounded, and each merge squares the distance between two of them.
     blur = 4 * unit * np.abs(mean.value)
-    slack = unit * (32 + chain_roundings(count)) * variance + blur * (np.sqrt(variance) + blur)
+    deviation = np.sqrt(variance)
+    # A run of up to 256 values is summed about a guess of the mean, which may be off by a deviation
+    # or two, so its partial sums drift. The errors of many runs average out.
+    drift = 2 * unit * min(count, 256) / max(count, 1) ** 0.5
+    mean = Expected(mean.value, mean.slack + drift * deviation)
+    relative = unit * (32 + chain_roundings(count)) + 2 * drift
+    slack = relative * variance + blur * (deviation + blur)
     correction = wide.dtype.type(count) / max(count - unbiased, 0)
     return mean, Expected(variance, slack).scaled(correction)
 
