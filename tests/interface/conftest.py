@@ -1,0 +1,38 @@
+import pytest
+
+from ck_py import _cache, _native
+from ck_py._cli import main
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    """The command line would otherwise choose a GPU, where there is one."""
+    monkeypatch.setenv("CK_PY_HOST_TARGET", "cpu")
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    """A cache that shares the usual one's builds, and has tuning records of its own."""
+    builds = _cache.store.root()
+    builds.mkdir(parents=True, exist_ok=True)
+    (folder := tmp_path / "cache").mkdir()
+    (folder / builds.name).symlink_to(builds)
+    monkeypatch.setenv("CK_PY_CACHE_DIR", str(folder))
+    _native.forget_plans()
+    yield folder / "tuning-v1.json"
+    _native.forget_plans()
+
+
+@pytest.fixture
+def ck_py_command(capfd, tmp_path, monkeypatch):
+    """Runs `ck-py` in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit_request:
+            status = exit_request.code
+        return status, *capfd.readouterr()
+
+    return run

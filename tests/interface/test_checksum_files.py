@@ -1,0 +1,136 @@
+"""`checksum_file` and `ck-py checksum`."""
+
+import io
+import mmap
+import os
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ck_py as ck
+from ck_py._checksum import checksum_stream
+
+from .processes import ROOT
+
+PIECE = 1 << 20
+# The words are 1 and 2, and one byte follows them.
+CONTENT, SUM = b"\1\0\0\0\2\0\0\0\xab", "ck1:00000005:ab000000:9"
+
+
+def by_definition(content):
+    words = np.frombuffer(content, "<u4", len(content) // 4).astype(np.uint64)
+    total = int((words * np.arange(1, words.size + 1, dtype=np.uint64)).sum()) % 2**32
+    return ck.ChecksumResult(total, int.from_bytes(content[-4:], "little"), len(content))
+
+
+@pytest.mark.parametrize("size", [0, 1, 5, PIECE - 1, PIECE, PIECE + 1, PIECE + 3, 2 * PIECE + 6])
+def test_a_file_of_any_size(size, rng, tmp_path):
+    content = rng.bytes(size)
+    (tmp_path / "file").write_bytes(content)
+    assert ck.checksum_file(tmp_path / "file") == by_definition(content)
+
+
+def test_a_file_streams_in_constant_memory(tmp_path):
+    with (tmp_path / "file").open("wb") as file:
+        file.seek(64 * PIECE)
+        file.write(b"\3\0\0\0")
+    ck.checksum(b"")
+    tracemalloc.start()
+    result = ck.checksum_file(str(tmp_path / "file"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result == ck.ChecksumResult(3 * (16 * PIECE + 1), 3, 64 * PIECE + 4)
+    assert peak < 2 * PIECE
+
+
+def test_short_reads_do_not_split_words(rng):
+    class Trickle(io.BytesIO):
+        def readinto(self, buffer):
+            return super().readinto(buffer[:7])
+
+    content = rng.bytes(101)
+    assert checksum_stream(Trickle(content)) == by_definition(content)
+
+
+def test_any_buffer_will_do():
+    with mmap.mmap(-1, len(CONTENT)) as mapped:
+        mapped.write(CONTENT)
+        for data in (CONTENT, bytearray(CONTENT), memoryview(b"x" + CONTENT)[1:], mapped):
+            assert ck.checksum(data) == by_definition(CONTENT)
+    with pytest.raises(ck.ArgumentError, match="contiguous"):
+        ck.checksum(memoryview(CONTENT)[::2])
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"]])
+def test_standard_input(arguments):
+    command = [sys.executable, "-m", "ck_py", "checksum", *arguments]
+    printed = subprocess.run(command, input=CONTENT, cwd=ROOT, capture_output=True, check=True)
+    assert printed.stdout.decode() == f"{SUM}  -\n"
+
+
+def test_what_is_printed_can_be_checked(ck_py_command):
+    names = ["plain", "two  words", " edge ", "new\nline", "back\\slash", "*star", "été"]
+    for name in names:
+        Path(name).write_bytes(CONTENT)
+    status, listing, _ = ck_py_command("checksum", *names)
+    assert (status, listing.splitlines()[0]) == (0, f"{SUM}  plain")
+    Path("list").write_text(listing)
+    status, report, _ = ck_py_command("checksum", "--check", "list")
+    assert (status, report.count(": OK\n")) == (0, len(names))
+    assert ck_py_command("checksum", "--check", "--quiet", "list") == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    "recorded", ["ck1:00000006:ab000000:9", "ck1:00000005:ac000000:9", "ck1:00000005:ab000000:13"]
+)
+def test_check_compares_all_three_fields(ck_py_command, recorded):
+    Path("a").write_bytes(CONTENT)
+    Path("list").write_text(f"{recorded}  a\n{SUM}  a\n")
+    status, report, errors = ck_py_command("checksum", "-c", "list")
+    assert (status, report) == (1, "a: FAILED\na: OK\n")
+    assert "1 of 2" in errors
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        f"{SUM}  a b\r\n".encode("utf-8-sig"),
+        f"{SUM}  a b\r\n".encode("utf-16"),
+        f"\n# made today\n\n  {SUM.upper()}\ta b  \n\n".encode(),
+        f"{SUM} *a b".encode(),
+        f"{SUM} a b\r".encode(),
+    ],
+)
+def test_a_list_as_people_save_it(ck_py_command, saved):
+    Path("a b").write_bytes(CONTENT)
+    Path("list").write_bytes(saved)
+    assert ck_py_command("checksum", "-c", "list") == (0, "a b: OK\n", "")
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        ("", "lists no checksum"),
+        (f"\n{'0' * 64}  a\n", "list, line 2"),
+        (f"{SUM}  \n", "list, line 1"),
+        (f"{SUM}  a\0b\n", "list, line 1"),
+        (f"{SUM}  absent\n", "absent: No such file"),
+    ],
+)
+def test_a_faulty_list_fails_and_says_where(ck_py_command, listing, message):
+    Path("list").write_text(listing)
+    status, _, errors = ck_py_command("checksum", "-c", "list")
+    assert status == 1
+    assert message in errors
+
+
+def test_one_unreadable_file_does_not_stop_the_rest(ck_py_command):
+    Path("a").write_bytes(CONTENT)
+    os.mkdir("folder")
+    status, listing, errors = ck_py_command("checksum", "absent", "folder", "a")
+    assert (status, listing) == (1, f"{SUM}  a\n")
+    assert errors == "ck-py: absent: No such file or directory\nck-py: folder: Is a directory\n"
