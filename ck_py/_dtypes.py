@@ -24,12 +24,12 @@ FLOATS = ("f16", "bf16", "f32", "f64")
 
 
 def dtype_name(given: Any, argument: str = "dtype") -> str:
-    """Reads a short or long name, or a dtype of NumPy, CuPy or PyTorch."""
+    """Reads a short or long name, or a dtype of NumPy, CuPy or PyTorch. `i8` is int8."""
     name = str(given).strip().lower().removeprefix("torch.")
-    if name not in LONG_NAMES and name not in SHORT_NAMES and not isinstance(given, str):
+    if name not in LONG_NAMES and name not in SHORT_NAMES:
         try:
             name = np.dtype(given).name if given is not None else name
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, SyntaxError):
             name = ""
     if name not in LONG_NAMES and name not in SHORT_NAMES:
         raise ArgumentError(f"{argument} is {given!r}; it must be one of {', '.join(LONG_NAMES)}")

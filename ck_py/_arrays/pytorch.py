@@ -80,6 +80,10 @@ class TorchAdapter(Adapter):
     def layout(self, array: Any) -> Layout:
         if array.is_neg() or array.is_conj():
             raise UnusableError("is a lazy view; call resolve_neg() and resolve_conj() on it first")
+        if array.device.type not in ("cpu", "cuda"):
+            raise UnusableError(
+                f"is on {array.device}; it must be on the CPU or a CUDA or ROCm GPU"
+            )
         size = array.element_size()
         name = DTYPE_NAMES.get(array.dtype, str(array.dtype))
         strides = tuple(stride * size for stride in array.stride())

@@ -12,18 +12,21 @@ from ..generator import SpecError
 from . import build, checksum, info, instances, profile
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ck-py", description=__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ck-py {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (build, instances, profile, checksum, info):
         module.add_commands(commands)
-    return parser
+    if words and words[0] in commands.choices and "--" not in words:
+        # This lets a flag stand between OP and SHAPE. Only a command's own parser can do it.
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The status is 2 for a mistake in the command, and 1 for any other failure."""
-    options = _parser().parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     level = logging.INFO if options.verbose else logging.WARNING
     logging.basicConfig(level=level, format="ck-py: %(message)s")
     try:

@@ -4,14 +4,13 @@ from dataclasses import asdict
 from typing import Any
 
 from .._devices import device_for
-from .._dtypes import dtype_name
 from .._errors import ArgumentError
 from .._instances import candidates_for
 from .._library import library_for
 from .._problem import Candidate, described, rank
 from ..generator import Instance, Target, catalog
 from .common import Options, add_command, chosen_target, own_instances, print_json, print_table
-from .workload import Workload, add_problem_flags, open_library, operation_name
+from .workload import Workload, add_problem_flags, open_library, operation_name, parse_dtype
 
 # A card of each architecture, from its data sheet: name, compute units, cache in MiB and TB/s.
 _TYPICAL_CARDS = {
@@ -56,7 +55,7 @@ def _list(options: Options, target: Target) -> None:
         operation = _KERNEL_OPERATIONS.get(operation_name(options.operation), "reduce")
         listed = [instance for instance in listed if instance.kernel.operation == operation]
     if options.dtype is not None:
-        dtype = dtype_name(options.dtype, "--dtype").replace("bool", "u8")
+        dtype = parse_dtype(options.dtype).replace("bool", "u8")
         listed = [instance for instance in listed if instance.kernel.dtype == dtype]
     if options.json:
         specs = [{"name": i.name, "kernel": i.kernel.name, "tile": asdict(i.tile)} for i in listed]

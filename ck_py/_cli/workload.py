@@ -14,7 +14,7 @@ from .._arrays import Layout
 from .._arrays.dlpack import DLPackArray
 from .._devices import HOST, Device, device_for
 from .._dispatch import describe_call
-from .._dtypes import ITEM_BYTES, dtype_name, sums_dtype
+from .._dtypes import ITEM_BYTES, LONG_NAMES, SHORT_NAMES, dtype_name, sums_dtype
 from .._errors import ArgumentError, DeviceError
 from .._instances import OPERATIONS
 from .._layout import dense_strides, sorted_axes
@@ -71,6 +71,14 @@ def operation_name(given: str) -> str:
     return _ALIASES.get(name, name)
 
 
+def parse_dtype(given: str) -> str:
+    """Only names that count bits: NumPy's f8, for one, would be taken for an 8-bit float."""
+    name = given.strip().lower().replace("fp", "f")
+    if name not in LONG_NAMES and name not in SHORT_NAMES:
+        raise ArgumentError(f"--dtype is {given!r}; it must be one of {', '.join(LONG_NAMES)}")
+    return SHORT_NAMES.get(name, name)
+
+
 def _numbers(name: str, words: list[str]) -> tuple[int, ...]:
     """Reads 2,3 and 2x3 and (2, 3) and 2 3 alike."""
     text = " ".join(words).strip("\ufeff \t\r\n")
@@ -123,7 +131,7 @@ class Workload:
                 "and under 2^56 elements"
             )
         if options.dtype is not None:
-            dtype = dtype_name(options.dtype.lower().replace("fp", "f"), "--dtype")
+            dtype = parse_dtype(options.dtype)
         elif values is not None:
             dtype = dtype_name(values.dtype.name, f"the dtype of {words[0]}")
         else:
