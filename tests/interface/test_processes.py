@@ -16,9 +16,9 @@ x = np.ones(1 << 23, "f4")
 {before}
 if os.fork() == 0:
     signal.alarm(300)
-    print(ck.reduce(x, "sum"), flush=True)
+    print(int(ck.reduce(x, "sum")), flush=True)
     os._exit(0)
-print(os.wait()[1], ck.reduce(x, "sum"))
+print(os.wait()[1], int(ck.reduce(x, "sum")))
 """
 
 
@@ -31,7 +31,7 @@ def test_a_forked_child_computes_after_its_parent_used_threads(before):
     if "torch" in before:
         pytest.importorskip("torch")
     output, _ = run(FORK.format(before=before), OMP_NUM_THREADS=2)
-    assert output.split() == ["8388608.0", "0", "8388608.0"]
+    assert output.split() == ["8388608", "0", "8388608"]
 
 
 def test_threads_get_their_own_results_while_plans_come_and_go(rng):
