@@ -27,6 +27,11 @@ void land_copies(int pending_groups);
 Failure run(const Grid& grid, void (*body)(const void*), const void* context);
 }  // namespace emulator
 
+template <class Params>
+CKPY_DEVICE const Params& in_place(const Params& params) {
+  return params;
+}
+
 template <class T>
 T shuffle_down(T value, int distance) {
   static_assert(sizeof(T) <= emulator::kMaxShuffleBytes);

@@ -1,6 +1,6 @@
 // All that differs between AMD, NVIDIA and the emulator. Each defines, in namespace ckpy:
 //
-//   CKPY_DEVICE, CKPY_KERNEL(block, blocks_per_unit), CKPY_PARAMS(Type)
+//   CKPY_DEVICE, CKPY_KERNEL(block, blocks_per_unit), CKPY_PARAMS(Type), in_place(parameter)
 //   thread_index(), block_index(), block_size(), block_count(), shared_memory()
 //   await_earlier_kernels(): before a kernel first touches memory
 //   block_sync(), grid_sync(), arrive_and_wait(counter, arrivals)

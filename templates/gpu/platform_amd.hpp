@@ -15,6 +15,12 @@ namespace ckpy {
 // Capped, so that a thread keeps at least 128 registers and nothing spills.
 constexpr int waves_per_simd(int threads) { return smaller(ceil_div(threads, 256), 2); }
 
+// Where the launch put a kernel's parameter. Older compilers would copy it to scratch memory.
+template <class Params>
+CKPY_DEVICE const Params& in_place(const Params&) {
+  return *(const Params*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
 CKPY_DEVICE void await_earlier_kernels() {}
 
 CKPY_DEVICE void block_sync() {

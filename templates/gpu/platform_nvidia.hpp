@@ -18,6 +18,11 @@
 
 namespace ckpy {
 
+template <class Params>
+CKPY_DEVICE const Params& in_place(const Params& params) {
+  return params;
+}
+
 // On Hopper a kernel may start while its predecessor ends, which hides the launch. It must wait here
 // before it touches memory.
 CKPY_DEVICE void await_earlier_kernels() {
