@@ -128,7 +128,7 @@ def _derive(
             [tensor for tensor in inputs if tensor is not None],
             [gradient for _, gradient in pairs],
             create_graph=create_graph,
-            allow_unused=True,
+            materialize_grads=True,
         )
     )
     return [None if tensor is None else next(found) for tensor in inputs]
