@@ -105,7 +105,7 @@ class Call:
         self, role: str, dtype: str, shape: tuple[int, ...], like: Sequence[int]
     ) -> None:
         if not self.has("out"):
-            self.argument_names[role] = "the result"
+            self.argument_names |= dict.fromkeys((role, "out"), "the result")
             self.result(role, dtype, shape, like)
             return
         out = self._layouts["out"]

@@ -1,6 +1,5 @@
 """Runs a call: finds its cached plan, allocates its outputs, and launches it."""
 
-import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, count
@@ -20,7 +19,7 @@ from ._arrays import (
 )
 from ._call import Call, Operation
 from ._devices import HOST, Device
-from ._errors import ArgumentError
+from ._errors import ArgumentError, reworded
 from ._layout import alignment_of
 from ._native import NativePlan, PlanCache, plan_for
 from ._problem import Problem
@@ -76,7 +75,7 @@ class _Prepared:
             else:
                 self._launch(addresses, scalars)
         except ArgumentError as error:
-            raise _reworded(error, self.argument_names) from None
+            raise reworded(error, self.argument_names) from None
         except struct.error:
             require_numbers(self.operation.scalars, scalars)
             raise
@@ -207,13 +206,7 @@ def _prepare(
     try:
         return _Prepared(operation, call, plan_for(call.x.device, problem, instance))
     except ArgumentError as error:
-        raise _reworded(error, call.argument_names) from None
-
-
-def _reworded(error: ArgumentError, argument_names: dict[str, str]) -> ArgumentError:
-    """The C interface speaks of roles, such as `y`, where the caller passed `out`."""
-    message = re.sub(r"\w+", lambda word: argument_names.get(word[0], word[0]), str(error))
-    return ArgumentError(message, error.status)
+        raise reworded(error, call.argument_names) from None
 
 
 def _execute_converted(

@@ -1,5 +1,6 @@
 """The exceptions, and the statuses that they share with the C interface."""
 
+import re
 from enum import IntEnum
 
 
@@ -58,3 +59,9 @@ def error_for(code: int, message: str) -> Error:
     if status <= Status.OUT_OF_MEMORY:
         return DeviceError(message, status)
     return Error(message, status)
+
+
+def reworded(error: ArgumentError, names: dict[str, str]) -> ArgumentError:
+    """Puts the caller's names for tensors, such as `out`, in place of the C interface's."""
+    message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))
+    return ArgumentError(message, error.status)

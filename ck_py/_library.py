@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,14 @@ class Library:
             self.c: Any = open_shared(self.ffi, str(path))
         except OSError as error:
             raise BuildError(f"{error}. Delete {path.parent} to have it built again") from None
+        self.constant: Callable[[str], int] = cache(self._constant)
         self._check_runtime()
         if target.platform == "cpu":
             self.properties(HOST)  # Loads the runtime, and with it the handler for forks.
         if _threads_are_lost:
             self.c.ckpy_set_max_threads(1)
 
-    def constant(self, name: str) -> int:
+    def _constant(self, name: str) -> int:
         """The header's value for a name such as `running_mean`."""
         return int(getattr(self.c, f"CKPY_{name.upper()}"))
 
@@ -43,12 +45,12 @@ class Library:
 
     def call(self, function: Callable[..., int], *arguments: object) -> None:
         """Calls a function that returns a status, and provides the modules that it asks for."""
-        provided = set()
-        while (status := function(*arguments)) == Status.MODULE_MISSING:
+        provided: tuple[str, ...] = ()
+        while (status := function(*arguments)) and status == Status.MODULE_MISSING:
             part = text(self.c.ckpy_missing_module())
             if part in provided:
                 break
-            provided.add(part)
+            provided += (part,)
             self._load(_cache.obtain(self.flavor, [part])[0])
         if status:
             raise self.error(status)

@@ -84,10 +84,11 @@ def described(library: Library, device: Device | None, problem: Problem) -> Iter
 def _fill(library: Library, handle: Any, problem: Problem) -> None:
     c, call, constant = library.c, library.call, library.constant
     for role, dtype, shape, strides in problem.operands:
-        if not all(-(2**63) <= number < 2**63 for number in (*shape, *strides)):
-            raise ArgumentError(f"{role} has shape {tuple(shape)}; its sizes must fit in 64 bits")
-        layout = (len(shape), list(shape), list(strides))
-        call(c.ckpy_problem_set_tensor_bytes, handle, constant(role), constant(dtype), *layout)
+        layout = (constant(dtype), len(shape), tuple(shape), tuple(strides))
+        try:
+            call(c.ckpy_problem_set_tensor_bytes, handle, constant(role), *layout)
+        except OverflowError:
+            raise ArgumentError(f"the shape and strides of {role} must fit in 64 bits") from None
     if problem.axes is not None:
         call(c.ckpy_problem_set_axes, handle, len(problem.axes), list(problem.axes))
     call(c.ckpy_problem_set_alignment, handle, problem.alignment)

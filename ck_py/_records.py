@@ -18,8 +18,13 @@ Records = dict[str, dict[str, dict[str, Any]]]
 
 
 def path() -> Path:
+    return _path_in(cache_folder())
+
+
+@lru_cache(maxsize=1)
+def _path_in(folder: Path) -> Path:
     # Named by its format, so that releases which share a cache leave each other's records alone.
-    return cache_folder() / f"tuning-v{_FORMAT}.json"
+    return folder / f"tuning-v{_FORMAT}.json"
 
 
 def device_key(library: Library, device: Device) -> str:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from ._errors import ArgumentError
@@ -12,7 +12,7 @@ from .generator import SpecError, Target
 logger = logging.getLogger("ck_py")
 
 # Every call reads this, and os.environ.get spends a microsecond on a name that is not set.
-host_setting: Callable[[], object] = (
+host_setting: Callable[[], bytes | str | None] = (
     partial(vars(os.environ)["_data"].get, b"CK_PY_HOST_TARGET")
     if "_data" in vars(os.environ)
     else partial(os.environ.get, "CK_PY_HOST_TARGET")
@@ -31,7 +31,12 @@ def runs_on_host(target: Target) -> bool:
 
 
 def host_target() -> Target:
-    text = os.environ.get("CK_PY_HOST_TARGET", "").strip() or "cpu"
+    return _host_target(host_setting())
+
+
+@lru_cache(maxsize=16)
+def _host_target(setting: bytes | str | None) -> Target:
+    text = os.fsdecode(setting or "").strip() or "cpu"
     target = parse_target(text, "CK_PY_HOST_TARGET")
     if not runs_on_host(target):
         raise ArgumentError(
@@ -44,7 +49,13 @@ def cache_folder() -> Path:
     chosen = os.environ.get("CK_PY_CACHE_DIR")
     if not chosen:
         chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ck_py")
-    return Path(os.path.expanduser(chosen)).absolute()
+    return _absolute(chosen)
+
+
+@lru_cache(maxsize=16)
+def _absolute(folder: str) -> Path:
+    """Remembered, so that a relative folder does not move when the working folder does."""
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def is_set(name: str) -> bool:

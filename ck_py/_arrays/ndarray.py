@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -36,13 +36,19 @@ def address_of(array: Any) -> int:
     return address
 
 
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return SHORT_NAMES.get(dtype.name, dtype.name)
+
+
 def layout_of(array: Any, device: Device) -> Layout:
     """Serves CuPy too, which shares NumPy's attributes."""
     dtype = array.dtype
     if dtype.hasobject:
         raise UnusableError(f"has dtype {dtype}, which holds Python objects; pass numbers")
-    name = SHORT_NAMES.get(dtype.name, dtype.name)
-    return Layout(device, name, dtype.itemsize, array.shape, array.strides, not dtype.isnative)
+    return Layout(
+        device, _name_of(dtype), dtype.itemsize, array.shape, array.strides, not dtype.isnative
+    )
 
 
 class NumpyAdapter(Adapter):

@@ -53,11 +53,12 @@ def test_a_hundred_thousand_shapes_leave_memory_flat():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
-    ones = np.ones((50, 50, 50), "f4")
-    for count, (a, b, c) in enumerate(np.ndindex(40, 50, 50)):
+    ones = np.ones((10,) * 5, "f4")
+    for count, last in enumerate(np.ndindex(ones.shape)):
         if count == 10_000:
             early = resident_megabytes()
-        assert ck.reduce(ones[: a + 1, : b + 1, : c + 1], "sum") == (a + 1) * (b + 1) * (c + 1)
+        x = ones[tuple(slice(n + 1) for n in last)]
+        assert ck.reduce(x, "sum") == x.size
     print(count + 1, resident_megabytes() - early)
     """
     calls, growth = run(program, OMP_NUM_THREADS=1)[0].split()
