@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from ._devices import local_target
+from ._devices import HOST, device_for, local_target, target_of
 from ._errors import ArgumentError
 from ._library import library_for
 from ._settings import parse_target
@@ -33,7 +33,9 @@ def load_instances(source: Source, *, target: Target | str | None = None) -> tup
     chosen = local_target() if target is None else parse_target(target)
     listed = read_instances(source, chosen)
     if further := beyond_catalog(listed, chosen):
-        library_for(chosen).load_instances(further)
+        device = device_for(chosen) or HOST
+        # Calls use the library of their own device, even if the target names others too.
+        library_for(chosen if device == HOST else target_of(device)).load_instances(further)
     return tuple(instance.name for instance in listed)
 
 

@@ -78,6 +78,8 @@ class TorchAdapter(Adapter):
             raise UnusableError(f"must be a dense tensor with memory of its own: {error}") from None
 
     def layout(self, array: Any) -> Layout:
+        if array.layout != torch.strided or array.is_nested:
+            raise UnusableError("is sparse or nested; it must be a dense tensor")
         if array.is_neg() or array.is_conj():
             raise UnusableError("is a lazy view; call resolve_neg() and resolve_conj() on it first")
         if array.device.type not in ("cpu", "cuda"):

@@ -19,21 +19,33 @@ def digest(words: Iterable[str]) -> str:
 
 
 def source_key(target: Target, part: str) -> str:
-    kinds = ("core", "runtime", "kernels") if part == "library" else (_kind_of(part),)
     # The catalog counts by its names, so that a new tile rebuilds only its own kernel.
     listed = (i.name for i in catalog(target) if part in ("library", "core", i.kernel.name))
-    sources = (_sources_digest(target, kind) for kind in kinds)
+    sources = (_as_first_seen(target, kind)[0] for kind in _kinds_of(part))
     return digest((platform.machine(), str(target), part, *sources, *listed))
 
 
-def _kind_of(part: str) -> str:
-    return part if part in ("core", "runtime") else "kernels"
+def sources_have_changed(target: Target, parts: Iterable[str]) -> bool:
+    """Whether a build would now be of other sources than those that its key stands for."""
+    kinds = {kind for part in parts for kind in _kinds_of(part)}
+    return any(_digests(target, kind) != _as_first_seen(target, kind) for kind in kinds)
 
 
-@cache
-def _sources_digest(target: Target, kind: str) -> str:
-    files = sorted(_with_includes(_inputs(target, kind)))
-    return digest(f"{path.relative_to(source_root())} {_read(path)[0]}" for path in files)
+def _kinds_of(part: str) -> tuple[str, ...]:
+    if part == "library":
+        return "core", "runtime", "kernels"
+    return (part if part in ("core", "runtime") else "kernels",)
+
+
+def _digests(target: Target, kind: str) -> tuple[str, bytes]:
+    """That of the sources, and the text of the catalog."""
+    root = source_root()
+    files = sorted(_hashed_with_includes(_inputs(target, kind)).items())
+    listing = (root / "generator" / f"{target.backend}_catalog.py").read_bytes()
+    return digest(f"{path.relative_to(root)} {hashed}" for path, hashed in files), listing
+
+
+_as_first_seen = cache(_digests)
 
 
 def _inputs(target: Target, kind: str) -> Iterator[Path]:
@@ -60,25 +72,17 @@ def _inputs(target: Target, kind: str) -> Iterator[Path]:
         yield from (templates / target.backend).rglob("[!.]*")
 
 
-def _with_includes(paths: Iterable[Path]) -> set[Path]:
-    found: set[Path] = set()
-    pending = [path for path in paths if path.is_file()]
+def _hashed_with_includes(paths: Iterable[Path]) -> dict[Path, str]:
+    templates = source_root() / "templates"
+    hashes: dict[Path, str] = {}
+    pending = list(paths)
     while pending:
         path = pending.pop()
-        if path not in found:
-            found.add(path)
-            pending.extend(_read(path)[1])
-    return found
-
-
-@cache
-def _read(path: Path) -> tuple[str, tuple[Path, ...]]:
-    """A file's digest, and those of our files that it includes."""
-    content = path.read_bytes()
-    templates = source_root() / "templates"
-    candidates = (
-        Path(os.path.normpath(folder / name.decode()))
-        for name in _INCLUDE.findall(content)
-        for folder in (path.parent, templates, templates / "include")
-    )
-    return hashlib.sha256(content).hexdigest(), tuple(c for c in candidates if c.is_file())
+        if path in hashes or not path.is_file():
+            continue
+        content = path.read_bytes()
+        hashes[path] = hashlib.sha256(content).hexdigest()
+        for name in _INCLUDE.findall(content):
+            folders = (path.parent, templates, templates / "include")
+            pending += (Path(os.path.normpath(folder / name.decode())) for folder in folders)
+    return hashes

@@ -18,7 +18,7 @@ from .._settings import cache_folder, is_set, logger, runs_on_host
 from ..generator import SpecError, Target
 from . import cmake, toolchain
 from .flavor import Flavor, supported_cpu_levels
-from .key import digest, source_key
+from .key import digest, source_key, sources_have_changed
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -178,6 +178,8 @@ def _build(flavor: Flavor, entries: dict[str, Path], instances: Sequence[str]) -
         prefix=f".building-{first.name}-", dir=first.parent, ignore_cleanup_errors=True
     ) as scratch:
         cmake.build(flavor, parts, instances, Path(scratch))
+        if sources_have_changed(flavor.target, parts):
+            raise BuildError("ck_py's sources have changed since this process began; restart it")
         compilers = {p: toolchain.version(p) for p in cmake.compilers(flavor, parts).values()}
         for part, entry in entries.items():
             built = Path(scratch, "built", part)

@@ -17,6 +17,7 @@ from .common import Options, add_command, add_target_flags, chosen_target, own_i
 def add_commands(commands: Any) -> None:
     generating = add_command(commands, "generate", generate)
     building = add_command(commands, "build", build)
+    building.set_defaults(verbose=True)  # Minutes of silence would look like a hang.
     for parser in (generating, building):
         add_target_flags(parser)
         parser.add_argument(

@@ -170,6 +170,18 @@ def test_an_edit_to_an_indirect_header_is_compiled(cache, checkout):
     assert "the edit was seen" in output
 
 
+def test_sources_that_change_under_a_process_never_enter_the_cache(cache, checkout):
+    shutil.rmtree(entry_of(cache, KERNEL))
+    edit = f'''
+from ck_py._cache.key import source_key
+source_key(ck.generator.Target("cpu"), "{KERNEL}")
+with open({str(checkout / "templates/cpu/simd.hpp")!r}, "a") as header:
+    print("// newer", file=header)
+'''
+    assert "restart it" in run(edit + CALL, root=checkout, CK_PY_CACHE_DIR=cache)[0]
+    assert not any(cache.glob(f"v1/*/{KERNEL}-*/"))
+
+
 def source_keys(checkout):
     program = f"""
     import json
