@@ -1,0 +1,149 @@
+"""The benchmark measures on tiny sizes, and notices what goes wrong."""
+
+import math
+import os
+import random
+from collections import Counter
+
+import pytest
+
+import ck_py as ck
+from benchmarks import cases, results
+from benchmarks.__main__ import main
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("matplotlib")
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+
+
+@pytest.fixture
+def benchmark(tmp_path, monkeypatch):
+    """Runs the command on tiny sizes, and gives its records."""
+    monkeypatch.setenv("CK_PY_HOST_TARGET", "cpu")
+
+    def run(flags, device="cpu", status=0):
+        arguments = [*flags.split(), "--device", device, "--shrink", "2048", "--output", tmp_path]
+        assert main(list(map(str, arguments))) == status
+        (only,) = results.load(tmp_path / "results.json")
+        return only.records
+
+    return run
+
+
+@on_each_device
+def test_every_kernel_suite_agrees_with_float64_and_so_do_its_peers(benchmark, device, tmp_path):
+    records = benchmark("--dtype f32 --peers cudnn pytorch numpy", device)
+    suites = Counter(record.case.suite for record in records)
+    reductions = {"cpu": 55, "gpu": 25}[device]
+    assert suites == {
+        "resnet": 72,
+        "shapes": 51,
+        "fusion": 144,
+        "reductions": reductions,
+        "checksum": 8,
+    }
+    for record in records:
+        assert min(record.seconds, record.floor_seconds, record.peers["pytorch"]) > 0
+        assert record.error <= 1
+        assert device == "gpu" or not record.notes
+    if device == "gpu":
+        assert all(
+            r.peers.keys() & {"cudnn", "miopen"} for r in records if r.case.suite == "resnet"
+        )
+    assert "ResNet-50 backward nchw f32" in (tmp_path / "results.md").read_text()
+    assert "Batchnorm infer" in (tmp_path / "chart.svg").read_text()
+
+
+@on_each_device
+def test_the_heuristic_suite_keeps_every_instance(benchmark, device):
+    records = benchmark("--suite heuristic --shapes 12 --dtype f16 bf16", device)
+    assert len(records) == 12
+    for record in records:
+        assert record.instance in [instance.name for instance in record.instances]
+        assert all(i.seconds and i.estimated_seconds and i.explanation for i in record.instances)
+        assert not record.peers
+
+
+@on_each_device
+def test_overhead_is_set_beside_pytorchs(benchmark, device):
+    records = benchmark("--suite overhead", device)
+    assert [bool(record.seconds and record.peers["pytorch"]) for record in records] == [True] * 3
+
+
+def test_the_training_step_is_set_beside_pytorchs(benchmark):
+    (record,) = benchmark("--suite training")
+    assert min(record.seconds, record.peers["pytorch"]) > 0
+
+
+def test_the_first_call_builds_in_a_cache_of_its_own(benchmark, tmp_path, monkeypatch):
+    monkeypatch.setenv("CK_PY_CACHE_DIR", str(tmp_path / "unused"))
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(ck.__path__[0]), prepend=os.pathsep)
+    (record,) = benchmark("--suite first-call")
+    assert record.seconds > 0
+    assert not (tmp_path / "unused").exists()
+
+
+def spoil_one_element(infer, x, *arrays, **options):
+    y = infer(x, *arrays, **options)
+    y[-1, -1, -1, -1] += 0.01
+    return y
+
+
+def write_nothing(infer, x, *arrays, out, **options):
+    return out
+
+
+def raise_an_error(infer, x, *arrays, **options):
+    raise RuntimeError("out of luck")
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(spoil_one_element, "float64"), (write_nothing, "float64"), (raise_an_error, "out of luck")],
+)
+def test_a_faulty_instance_is_reported_and_the_run_goes_on(
+    benchmark, device, fault, message, monkeypatch
+):
+    infer = ck.batchnorm_infer
+
+    def faulty(*arrays, **options):
+        if "strided" in options["instance"]:
+            return fault(infer, *arrays, **options)
+        return infer(*arrays, **options)
+
+    monkeypatch.setattr(ck, "batchnorm_infer", faulty)
+    flags = "--suite resnet --dtype f32 --layout nhwc --pass infer --sweep"
+    records = benchmark(flags, device, status=1)
+    assert len(records) == 12
+    for record in records:
+        assert record.failures
+        assert all(message in failure for failure in record.failures)
+        assert all((i.seconds is None) == ("strided" in i.name) for i in record.instances)
+
+
+def test_the_layers_are_those_of_resnet50():
+    from benchmarks.resnet import resnet50
+
+    seen = Counter()
+    with torch.device("meta"):
+        model = resnet50()
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.register_forward_hook(lambda _, x, y: seen.update([tuple(y.shape[1:3])]))
+        model(torch.empty(2, 3, 224, 224))
+    assert seen == cases.RESNET50_LAYERS
+
+
+def test_random_cases_follow_their_seed_and_stay_in_range():
+    def drawn(seed):
+        draw = random.Random(seed)
+        return [cases.random_case(draw, True, ()) for _ in range(500)]
+
+    assert drawn(0) == drawn(0)
+    assert not set(drawn(0)) & set(drawn(1))
+    assert {case.operation for case in drawn(0)} == {*cases.PASSES, *cases.REDUCTIONS}
+    assert all(19 <= math.log2(case.bytes) <= 28.5 for case in drawn(0))

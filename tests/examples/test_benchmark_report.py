@@ -1,0 +1,93 @@
+"""Sums, targets and merging, on made-up times."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import cases, results
+from benchmarks.__main__ import main
+from benchmarks.report import markdown
+from benchmarks.results import InstanceTime, Record, Run
+from benchmarks.targets import targets
+
+FORWARD = "ResNet-50 forward nhwc f16"
+
+
+def gpu_run(records):
+    return Run("A GPU", True, {"PyTorch": "2"}, "python -m benchmarks", records=records)
+
+
+def forward_layers(seconds=1.4):
+    layers = (
+        c for c in cases.resnet(True, ("f16",)) if (c.operation, c.layout) == ("forward", "nhwc")
+    )
+    return [
+        Record(case, seconds, floor_seconds=1, peers={"cudnn": 2, "pytorch": 3}) for case in layers
+    ]
+
+
+def reached(records):
+    return {target.name: (target.reached, target.met) for target in targets(gpu_run(records))}
+
+
+def test_a_layer_counts_as_often_as_the_network_has_it():
+    records = forward_layers()
+    assert reached(records)[FORWARD] == (pytest.approx(1.4), True)
+    next(record for record in records if record.case.layers == 11).seconds = 2.4
+    assert reached(records)[FORWARD] == (pytest.approx(1.4 + 11 / 53), False)
+    assert reached(records)["any case, worst of 12"] == (pytest.approx(1.2), False)
+    lost = markdown([gpu_run(records)], details=False).split("peer wins")[1].split("###")[0]
+    assert lost.count("forward nhwc f16") == lost.count("128x256x14x14") == 1
+
+
+def test_a_missing_or_failed_layer_meets_no_target():
+    records = forward_layers()
+    assert FORWARD not in reached(records[1:])
+    records[0] = Record(records[0].case, failures=["wrong"])
+    assert set(reached(records).values()) == {(None, False)}
+
+
+def test_the_heuristic_is_judged_by_its_median_and_its_worst():
+    records = [
+        Record(
+            cases.Case("heuristic", "sum", "f32", (size,)),
+            seconds,
+            instance="a",
+            instances=[InstanceTime("a", 1, "", seconds), InstanceTime("b", 2, "", 2)],
+        )
+        for size, seconds in enumerate([1, 2.04, 3])
+    ]
+    assert reached(records) == {
+        "heuristic, median of 3": (1.02, True),
+        "heuristic, worst of 3": (1.5, False),
+    }
+
+
+def test_merging_keeps_the_later_record_and_each_machine_apart(tmp_path):
+    pytest.importorskip("matplotlib")
+    cpu = replace(gpu_run(forward_layers(5)), hardware="A CPU", gpu=False)
+    results.save([cpu, gpu_run(forward_layers())], tmp_path / "first.json")
+    results.save([gpu_run(forward_layers(1.1)[:2])], tmp_path / "second.json")
+    files = [str(tmp_path / name) for name in ("first.json", "second.json")]
+    assert main(["--merge", *files, "--output", str(tmp_path)]) == 0
+    gpu, merged_cpu = results.load(tmp_path / "results.json")
+    assert sorted(record.seconds for record in gpu.records) == [1.1] * 2 + [1.4] * 10
+    assert merged_cpu == cpu
+    assert all(name in (tmp_path / "chart.svg").read_text() for name in ("A GPU", "A CPU"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps({"version": 2, "runs": []}), "version 2"),
+        ("[]", "not a results file"),
+        ("{", "line 1"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused(tmp_path, capsys, content, cause):
+    (path := tmp_path / "results.json").write_text(content)
+    with pytest.raises(SystemExit, match="2"):
+        main(["--merge", str(path), "--output", str(tmp_path)])
+    assert cause in capsys.readouterr().err
+    assert path.read_text() == content
