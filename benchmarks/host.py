@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ def _tiny_call(operation: str, x: torch.Tensor, *channels: torch.Tensor) -> Call
     arrays = {"x": x, "y": torch.empty_like(x), "scale": scale, "bias": bias}
     for prefix in ("running", "next_running"):
         arrays |= {f"{prefix}_mean": mean, f"{prefix}_var": var}
-    tensors = {
+    tensors: dict[str, Any] = {
         name: plans.Tensor(uid, array.shape, "f32")
         for uid, (name, array) in enumerate(arrays.items())
     }
@@ -69,9 +70,9 @@ def overhead(record: Record, setting: Setting) -> None:
         _tiny_call(record.case.operation, x, mean, var, scale, bias),
         partial(torch.nn.functional.batch_norm, x, mean, var, scale, bias, True),
     )
-    repeats = 100  # few enough to fit in a GPU's launch queue
+    repeats = 25  # few enough to fit in a GPU's launch queue, and mostly in a time slice
     samples: tuple[list[float], ...] = ([], [])
-    for _ in range(max(3, 50 // setting.shrink)):
+    for _ in range(max(3, 200 // setting.shrink)):
         for call, seconds in zip(calls, samples, strict=True):
             call()
             if setting.gpu:

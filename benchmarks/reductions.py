@@ -92,6 +92,7 @@ def reduction(case: Case, setting: Setting, floor: Callable[[int], Floor]) -> Wo
     bytes_moved = x.nbytes + exact[0].numel() * result_bytes.get(operation, x.itemsize)
     xs = copies(x, setting.slots(bytes_moved))
     function, arguments = _our_call(case)
+    # Only reduce has `out`, so the others pay for fresh pages against the floor too.
     takes_out = function is ck.reduce and not setting.gpu
     out = {"out": torch.empty(exact[0].shape, dtype=x.dtype)} if takes_out else {}
 

@@ -20,6 +20,7 @@ _REPLAYS = 7
 _SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
 _CPU_ROUNDS = 5
 _CPU_ROUND_SECONDS = 0.02
+_CPU_CONTENDER_SECONDS = 0.6  # a slow contender gets fewer turns, and its checked call counts
 
 
 @dataclass
@@ -59,15 +60,20 @@ class CpuTimer:
         for name, run in contenders.items():
             try:
                 _poison(run(0))
-                timings[name].error = check(name, run(0))
-                samples[name] = []
+                start = time.perf_counter()
+                outputs = run(0)
+                seconds = time.perf_counter() - start
+                timings[name].error = check(name, outputs)
+                samples[name] = [seconds] * (seconds > _CPU_CONTENDER_SECONDS / _CPU_ROUNDS)
+                del outputs
             except Exception as error:
                 timings[name].failure = describe(error)
         for _ in range(_CPU_ROUNDS):
-            for name, seconds in samples.items():
-                seconds.append(self._turn(contenders[name]))
-        for name, seconds in samples.items():
-            timings[name].seconds = statistics.median(seconds)
+            for name, turns in samples.items():
+                if sum(turns) < _CPU_CONTENDER_SECONDS:
+                    turns.append(self._turn(contenders[name]))
+        for name, turns in samples.items():
+            timings[name].seconds = statistics.median_low(turns)
         return timings
 
     def _turn(self, run: Contender) -> float:

@@ -18,6 +18,7 @@ _TOLERANCES = {
     torch.float64: 1e-11,
 }
 _ROTATED_BYTES = 400 * 10**6
+_PIECE_ELEMENTS = 2**18
 
 # Runs on one of the rotating sets of buffers, and returns the outputs.
 Contender = Callable[[int], Sequence[Any]]
@@ -56,11 +57,9 @@ class Reference:
     """The right outputs: float64, or integers that must match exactly."""
 
     def __init__(self, *outputs: Tensor) -> None:
-        self._outputs = outputs
-        self._scales = [
-            output.abs().add_(output.norm() / math.sqrt(output.numel()))
-            if output.is_floating_point()
-            else None
+        self._outputs = [output.reshape(output.shape or 1) for output in outputs]
+        self._typical = [
+            float(output.norm()) / math.sqrt(output.numel()) if output.is_floating_point() else 0
             for output in outputs
         ]
 
@@ -69,15 +68,18 @@ class Reference:
 
         A difference counts relative to the value's size plus the output's root mean square.
         """
-        worst = 0.0
-        for output, right, scale in zip(outputs, self._outputs, self._scales, strict=True):
+        errors = []
+        for output, right, typical in zip(outputs, self._outputs, self._typical, strict=True):
             got = as_tensor(output).reshape(right.shape)
-            if scale is None:
-                error = 0.0 if bool((got == right).all()) else math.inf
-            else:
-                error = float((got - right).abs_().div_(scale).max()) / _TOLERANCES[got.dtype]
-            worst = max(worst, math.inf if math.isnan(error) else error)
-        return worst
+            # On a CPU, fresh pages for whole temporaries would take longer than the timing does.
+            pieces = 1 if right.is_cuda else math.ceil(right.numel() / _PIECE_ELEMENTS)
+            for ours, exact in zip(got.chunk(pieces), right.chunk(pieces), strict=True):
+                if exact.is_floating_point():
+                    worst = (ours - exact).abs_().div_(exact.abs().add_(typical)).max()
+                    errors.append(float(worst) / _TOLERANCES[got.dtype])
+                else:
+                    errors.append(0 if bool((ours == exact).all()) else math.inf)
+        return max(math.inf if math.isnan(error) else error for error in errors)
 
 
 @dataclass(frozen=True)

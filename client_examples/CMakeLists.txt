@@ -12,9 +12,10 @@ endif()
 project(ckpy_client_examples LANGUAGES CXX)
 find_package(ckpy REQUIRED)
 
-# Unless it is told an architecture, hipcc asks the machine for its GPU.
+# Unless it is told an architecture, hipcc asks the machine for its GPU. The examples hold no device
+# code, and -xc++ halves their compile time: drop it when you add kernels of your own.
 if(uses_hipcc AND ckpy_TARGET MATCHES "^hip:([a-z0-9]+)")
-  add_compile_options(--offload-arch=${CMAKE_MATCH_1})
+  add_compile_options(-xc++ --offload-arch=${CMAKE_MATCH_1})
   add_link_options(--offload-arch=${CMAKE_MATCH_1})
 endif()
 

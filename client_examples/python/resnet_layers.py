@@ -93,7 +93,10 @@ def our_calls(layer: Layer, x: Tensor, dy: Tensor) -> Iterator[tuple[partial[Any
 
 
 def seconds_of(call: Callable[[], Any], gpu: bool) -> float:
-    """On a GPU it replays a graph, since launching takes longer than these kernels do."""
+    """On a GPU it replays a graph, since launching takes longer than these kernels do.
+
+    The cache is warm on either device, as it is when a layer follows its convolution.
+    """
     if not gpu:
         return statistics.median(timeit.repeat(call, number=1, repeat=5))
     call()
