@@ -27,6 +27,12 @@ class Shape:
     def elements(self):
         return self.batch * self.outer * self.channels * self.inner * self.repeats
 
+    def for_kernel(self, kernel):
+        """Only batchnorm's reference knows of repeats."""
+        if kernel.operation.startswith("batchnorm"):
+            return self
+        return replace(self, outer=self.outer * self.repeats, repeats=1)
+
     def store(self, values):
         """Repeats an array of this shape's sizes, and lays it out."""
         layout = {
@@ -61,11 +67,7 @@ def shapes_for(instance, backend, small):
         others = [shape for shape in others if shape.elements <= 50_000]
     elif backend.target == "cpu":
         others += _WORTH_THREADS[tile.layout]
-    elif tile.holds:
-        others += _beyond_the_chip(instance, backend)
-    shapes = [*edges, *others]
-    if not kernel.operation.startswith("batchnorm"):
-        shapes = [replace(one, outer=one.outer * one.repeats, repeats=1) for one in shapes]
+    shapes = [shape.for_kernel(kernel) for shape in (*edges, *others)]
     if kernel.operation != "reduce":
         shapes = [shape for shape in shapes if shape.batch == 1]
     return [shape for shape in dict.fromkeys(shapes) if min(shape.sizes) > 0]
@@ -81,12 +83,12 @@ def _columns(rows, width, vector, blocks):
         Shape(1, 2 * width),
     ]
     return edges, [
-        Shape(min(rows * width // vector * 5, 12_000) + 3, vector),  # split over blocks
-        Shape(9 * rows + 5, 3 * width // vector // 2 * vector + 2 * vector),
+        Shape(rows * width // vector + 3, vector),  # the spare threads take further rows
+        Shape(5 * rows + 3, width // 4 + vector),
         Shape(5, (2 * blocks + 1) * width + vector),  # several slabs a block
         Shape(8 * (rows + 37), 3),  # narrow rows that fold into whole vectors
         Shape(8 * rows + 3, 3),
-        Shape(16 * 131, 1),
+        Shape(16 * 131, 2),
         Shape(rows + 1, 16, 49),  # tiny planes
         Shape(7, 2 * width + vector, 4),
         Shape(8, 5, 9),
@@ -106,8 +108,8 @@ def _planes(length, planes, vector, blocks):
         Shape(length // (2 * vector) + 1, 3, 2 * vector),  # a tile spans many planes
     ]
     return edges, [
-        Shape(1, 1, max(5 * length, 40_000) + vector),  # split over blocks
-        Shape(11, 2, 56 * 56),
+        Shape(1, 1, 3 * length + vector),
+        Shape(5, 2, 56 * 56),
         Shape(2, (2 * blocks + 1) * planes + 1, 8 * vector),  # several channels a block
         Shape(9, 5, 49),  # small and odd planes
         Shape(6, 7, 196),
@@ -147,16 +149,7 @@ def _strided(reduced, kept, vector, blocks):
         Shape(3, 5, 4, storage="gaps"),
     ]
     return edges, [
-        Shape(41, 2, 101),  # split over blocks
+        Shape(21, 2, 101, storage="scattered"),
         Shape(2, (blocks + 1) * kept + 1),
         Shape(4, 6, 5, batch=3, storage="scattered"),
     ]
-
-
-def _beyond_the_chip(instance, backend):
-    """Less data than the chip holds, and more."""
-    tile = instance.tile
-    width = tile.threads[1] * tile.per_thread[1]
-    shape = Shape(37, width + tile.vector) if tile.layout == "columns" else Shape(1, 2, 37 * 56)
-    fitting = backend.on_chip_bytes // (shape.elements * instance.kernel.held_item_bytes)
-    return [replace(shape, repeats=int(fitting * share) + 1) for share in (0.4, 1.3)]

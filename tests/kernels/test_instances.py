@@ -8,11 +8,13 @@ from contextlib import contextmanager
 
 import pytest
 
+import ck_py as ck
 from ck_py._settings import is_set
 from generator import catalog
 from tests.support import backends
 from tests.support.guarded import RefusedError
 
+from .schedules import shapes_by_schedule
 from .shapes import shapes_for
 from .trials import checksum_trial, trial_for
 
@@ -38,12 +40,13 @@ def test_instance(backend, instance, pytestconfig):
         _try_checksum(backend, instance, small)
         return
 
+    shapes = shapes_for(instance, backend, small) + shapes_by_schedule(instance, backend, small)
     turn, refusals = 0, []
-    for shape in shapes_for(instance, backend, small):
+    for shape in shapes:
         # Turn 0 is the plainest use, for an instance that refuses an option and not the shape.
         for attempt in dict.fromkeys((turn, 0)):
             trial = trial_for(instance.kernel, shape, attempt)
-            with _noting(f"{shape}, turn {attempt}", trial.call):
+            with _noting(f"{shape}, turn {attempt}", trial.call, backend, instance):
                 refusal = _try(backend, instance, trial, small)
             if refusal is None:
                 turn += 1
@@ -63,7 +66,7 @@ def _try_checksum(backend, instance, small):
     for turn, size in enumerate(sizes):
         for offset in {turn % 4, (5 * turn + 3) % 16}:
             trial = checksum_trial(size, offset, (0, 5, 2**32 - 2)[turn % 3])
-            with _noting(f"{size} bytes at offset {offset}", trial.call):
+            with _noting(f"{size} bytes at offset {offset}", trial.call, backend, instance):
                 assert _try(backend, instance, trial, small) is None
 
 
@@ -84,9 +87,10 @@ def _try(backend, instance, trial, small):
 
 
 @contextmanager
-def _noting(case, call):
+def _noting(case, call, backend, instance):
     try:
         yield
-    except Exception as error:
+    except (AssertionError, ck.DeviceError) as error:
         error.add_note(f"{case}: {call}")
+        error.add_note(call.explanation(backend, instance.name))
         raise

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import ck_py as ck
+from ck_py._library import library_on
 from ck_py._native import Operand, Problem, alignment_of, plan_for
+from ck_py._problem import described, rank
 
 from .api import fused
 from .data import address_of, extent
@@ -49,7 +51,8 @@ class Call:
         aliased = {role: self.inputs[source] for role, source in self.aliases.items()}
         return self.inputs | self.outputs | aliased
 
-    def plan(self, backend, instance=None):
+    @property
+    def problem(self):
         operands, address_bits = [], 0
         for role, array in self.tensors.items():
             operands.append(Operand(role, NAMES[array.dtype], array.shape, array.strides))
@@ -57,16 +60,25 @@ class Call:
                 role == "y" and self.operation.startswith("batchnorm")
             ):
                 address_bits |= address_of(array)
-        problem = Problem(
+        return Problem(
             self.operation,
             tuple(operands),
-            **({} if self.axes is None else {"axes": self.axes}),
+            self.axes,
             options=tuple(self.options.items()),
             activation=fused(self.activation),
             alignment=alignment_of(address_bits),
         )
+
+    def explanation(self, backend, instance):
+        """How the instance would run the call; empty if it refuses."""
+        library = library_on(backend.device)
+        with described(library, backend.device, self.problem) as handle:
+            candidates = rank(library, handle).candidates
+        return next(one.explanation for one in candidates if one.name == instance)
+
+    def plan(self, backend, instance=None):
         try:
-            return plan_for(backend.device, problem, instance)
+            return plan_for(backend.device, self.problem, instance)
         except ck.Error as error:
             if error.status == ck.Status.INSTANCE_REFUSED:
                 raise RefusedError(str(error)) from None
