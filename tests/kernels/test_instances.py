@@ -1,9 +1,10 @@
 """Every instance of the catalog, called by name on the shapes that try its tile.
 
-Outputs and the workspace start poisoned and lie between guard bands. Each call runs twice, under
-different poisons, and must give the same bits.
+Outputs and the workspace start poisoned and lie between guard bands. Calls run again under another
+poison, and must give the same bits.
 """
 
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -41,20 +42,23 @@ def test_instance(backend, instance, pytestconfig):
         return
 
     shapes = shapes_for(instance, backend, small) + shapes_by_schedule(instance, backend, small)
-    turn, refusals = 0, []
+    # Instances start at different turns, so that each kind of shape meets each option somewhere.
+    start, ran, refusals = zlib.crc32(instance.name.encode()) % 1000, 0, []
     for shape in shapes:
         # Turn 0 is the plainest use, for an instance that refuses an option and not the shape.
-        for attempt in dict.fromkeys((turn, 0)):
-            trial = trial_for(instance.kernel, shape, attempt)
-            with _noting(f"{shape}, turn {attempt}", trial.call, backend, instance):
-                refusal = _try(backend, instance, trial, small)
+        for turn in (start + ran, 0):
+            trial = trial_for(instance.kernel, shape, turn)
+            with _noting(f"{shape}, turn {turn}", trial.call, backend, instance):
+                # The emulator's order is fixed, so there a rerun can only find reads of poison.
+                reruns = "emulator" not in backend.target or ran % 3 == 0
+                refusal = _try(backend, instance, trial, small, reruns)
             if refusal is None:
-                turn += 1
+                ran += 1
                 break
         else:
             refusals.append(f"{shape}: {refusal}")
     listed = "\n".join(refusals)
-    assert turn >= LEAST_SHAPES_RUN, f"it ran on {turn} shapes, and refused\n{listed}"
+    assert ran >= LEAST_SHAPES_RUN, f"it ran on {ran} shapes, and refused\n{listed}"
     assert instance.tile.layout != "strided" or not refusals, f"it must take any shape:\n{listed}"
 
 
@@ -70,19 +74,17 @@ def _try_checksum(backend, instance, small):
                 assert _try(backend, instance, trial, small) is None
 
 
-def _try(backend, instance, trial, small):
+def _try(backend, instance, trial, small, reruns=True):
     """Runs and checks the trial, or else returns why the instance refuses it."""
     try:
         plan = trial.call.plan(backend, instance.name)
     except RefusedError as refusal:
         return str(refusal)
     assert plan.instance == instance.name
-    if small or is_set("_CK_PY_SANITIZE"):
-        trial.check(trial.call.run(backend, plan, apart=True))
-    else:
-        # Values first: a wrong one says more than a difference between runs does.
-        trial.check(first := trial.call.run(backend, plan))
-        trial.call.assert_repeats(backend, plan, first)
+    sanitized = small or is_set("_CK_PY_SANITIZE")
+    trial.check(results := trial.call.run(backend, plan, apart=sanitized))
+    if reruns and not sanitized:
+        trial.call.assert_repeats(backend, plan, results)
     return None
 
 
