@@ -99,7 +99,8 @@ def _draw_machine(band: SubFigure, title: str, panels: dict[str, list[_Row]]) ->
         alike = [row for other in panels if labels[other] == labels[name] for row in panels[other]]
         axes = band.add_subplot(1, len(panels), column)
         _draw_panel(axes, name, rows, max(bar or 1 for row in alike for bar in row.bars))
-        axes.set_yticks(range(len(rows)), labels[name], visible=labels[name] != previous)
+        axes.set_yticks(range(len(rows)), labels[name])
+        axes.tick_params(labelleft=labels[name] != previous)
         previous = labels[name]
 
 
