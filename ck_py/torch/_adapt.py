@@ -59,7 +59,7 @@ def adapt(module: nn.Module, *, fuse: bool, deferring: bool = False) -> Findings
     mixins = (KernelBatchNorm,) * is_foreign_layer(original)
     if methods or mixins:
         module.__class__ = subclass(Origin(original, deferring, fuse), mixins, methods)
-    else:
+    elif earlier is not None:
         module.__class__ = original
     return findings
 

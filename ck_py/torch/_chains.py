@@ -25,6 +25,7 @@ from ._layers import KernelBatchNorm
 from ._method import UNKNOWN, Method, assigned_name, mentions, optional_step, walk
 
 _ALLOCATING = (_ConvNd, nn.Linear)  # their result shares memory with nothing
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _MAY_WAIT_FOR = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.If, ast.Pass, ast.Assert, ast.Expr)
 
 
@@ -38,6 +39,7 @@ class Chain:
     obstacle: str | None = None
     edits: dict[ast.AST, Edit] = field(default_factory=dict)
     through: list[nn.Module] = field(default_factory=list)  # modules that end with the layer
+    peers: list[nn.Module] = field(default_factory=list)  # a loop may pick these in its place
 
     def block(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -167,6 +169,9 @@ class Tracer(Method):
         return None
 
     def _trace_call(self, call: ast.Call, callee: Any) -> Chain | None:
+        if callee is UNKNOWN:
+            layers = [layer for layer in self.choices(call.func) if runs_our_forward(layer)]
+            return Chain(layers[0], edits={call: Edit.DEFER}, peers=layers) if layers else None
         chain = ending_chain(callee, self.inside)
         if chain is not None:
             chain.edits[call] = Edit.DEFER
@@ -248,7 +253,8 @@ class Tracer(Method):
                 or (stores and not isinstance(node, ast.Name))
                 or (writes and (chain.added or not chain.owns_input))
                 or (isinstance(node, ast.Call) and not self._is_harmless(node))
-                or self._reaches(node, chain.layer)
+                or (isinstance(node, ast.Attribute) and node.attr in _STATISTICS)
+                or any(self._reaches(node, layer) for layer in chain.peers or [chain.layer])
             ):
                 chain.block(f"code that may depend on it runs before the ReLU {self._place(node)}")
                 return
@@ -258,8 +264,11 @@ class Tracer(Method):
         if callee is None or isinstance(callee, nn.Module):
             return True  # an absent module is never called, and `_reaches` judges the others
         if callee is UNKNOWN:  # a method of a local value, such as x.mean()
-            base = call.func.value if isinstance(call.func, ast.Attribute) else None
-            return base is not None and self.meaning(base) is UNKNOWN
+            return (
+                isinstance(call.func, ast.Attribute)
+                and hasattr(torch.Tensor, call.func.attr)
+                and self.meaning(call.func.value) is UNKNOWN
+            )
         name = getattr(callee, "__name__", "")
         stateless = (functional, torch._C._VariableFunctions)
         return any(getattr(home, name, None) is callee for home in stateless)

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .. import Activation, ArgumentError
+from .._activation import activation_of
 
 AnyActivation = Activation | str | None
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OPTIONAL_TENSORS = ("weight", "bias", "residual", "running_mean", "running_var")
 
 
 class TensorMismatch(ArgumentError, RuntimeError):
@@ -26,7 +28,15 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def _check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; use a torch.Tensor")
+    if value.layout != torch.strided:
+        raise TensorMismatch(f"{name} has layout {value.layout}; use a dense tensor")
+
+
 def check_floating(name: str, x: Tensor) -> None:
+    _check_tensor(name, x)
     if x.dtype not in _FLOATS:
         raise TensorMismatch(f"{name} is {x.dtype}; use float16, bfloat16, float32 or float64")
 
@@ -49,6 +59,12 @@ def check_call(
     activation: AnyActivation,
     synchronized: bool,
 ) -> None:
+    tensors = (weight, bias, residual, running_mean, running_var)
+    for name, tensor in zip(_OPTIONAL_TENSORS, tensors, strict=True):
+        if tensor is not None:
+            _check_tensor(name, tensor)
+    if not (activation is None or isinstance(activation, (str, Activation))):
+        activation_of(activation)  # which says what would do
     check_floating("input", x)
     if (running_mean is None) != (running_var is None):
         raise TensorMismatch("running_mean and running_var must both be given, or both be None")

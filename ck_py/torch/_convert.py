@@ -1,5 +1,6 @@
 """`convert`, and its account of what became of each layer."""
 
+import inspect
 import logging
 import warnings
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
 
 from .. import ArgumentError
 from ._adapt import Findings, adapt, is_foreign_layer, open_endings
-from ._chains import ending_chain
+from ._chains import Chain, ending_chain, runs_our_forward
 from ._classes import can_change_class, original_class
 from ._deferred import is_unobserved
 from ._layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, KernelBatchNorm, SyncBatchNorm
+from ._source import RUNTIME
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,19 +73,15 @@ def _report(model: nn.Module, findings: Findings, fuse: bool, sync: bool) -> Non
                 f"swapped, not fused: the source of {method} is missing, or is not what is running"
             )
     for chain in sorted(findings.chains, key=lambda chain: chain.obstacle is None):
-        if chain.obstacle is not None:
-            outcomes[chain.layer] = f"swapped, not fused: {chain.obstacle}"
-            continue
-        outcomes[chain.layer] = "fused with " + ("add and ReLU" if chain.added else "ReLU")
-        if not all(map(is_unobserved, (chain.layer, *chain.through))):
-            outcomes[chain.layer] += ", but not while hooks watch its result"
+        for layer in chain.peers or [chain.layer]:
+            outcomes[layer] = _outcome(chain, layer)
     unfused = "swapped, not fused: no ReLU provably takes its result" if fuse else "swapped"
     unsynchronized = []
     for name, layer in model.named_modules():
         if not isinstance(layer, (_BatchNorm, _LazyNormBase)):
             continue
         name = name or type(layer).__name__
-        if isinstance(layer, KernelBatchNorm):
+        if _runs_our_kernels(layer):
             _logger.info("%s: %s", name, outcomes.get(layer, unfused))
         else:
             _logger.info("%s: left as it is: %s", name, _why_left(layer))
@@ -95,6 +93,26 @@ def _report(model: nn.Module, findings: Findings, fuse: bool, sync: bool) -> Non
             f"each rank's own batch: {', '.join(unsynchronized)}",
             stacklevel=3,
         )
+
+
+def _outcome(chain: Chain, layer: nn.Module) -> str:
+    if chain.obstacle is not None:
+        return f"swapped, not fused: {chain.obstacle}"
+    outcome = "fused with add and ReLU" if chain.added else "fused with ReLU"
+    watched = not all(map(is_unobserved, (layer, *chain.through)))
+    return outcome + ", but not while hooks watch its result" * watched
+
+
+def _runs_our_kernels(layer: nn.Module) -> bool:
+    """A subclass with a forward of its own does if that was edited, or calls its base's."""
+    if not isinstance(layer, KernelBatchNorm):
+        return False
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    return (
+        runs_our_forward(layer)
+        or RUNTIME in getattr(code, "co_freevars", ())
+        or "forward" in getattr(code, "co_names", ())
+    )
 
 
 def _why_left(layer: nn.Module) -> str:

@@ -9,7 +9,6 @@ from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function
 
 from .. import Activation, ArgumentError
-from .._activation import activation_of
 from . import _library
 from ._checks import AnyActivation, check_call, check_eps
 from ._collectives import gather
@@ -38,27 +37,14 @@ def batch_norm(
     updates them; False always uses the batch's and updates them. A residual takes no activation
     or "relu", and has the input's shape and dtype.
     """
-    tensors = (input, running_mean, running_var, weight, bias, residual)
-    for name, tensor in zip(_TENSOR_NAMES, tensors, strict=True):
-        if isinstance(tensor, Tensor) or (tensor is None and name != "input"):
-            continue
-        if isinstance(tensor, torch.fx.Proxy):
-            options = {"use_global_stats": use_global_stats, "activation": activation}
-            arguments = (*tensors[:5], training, momentum, eps)
-            node: Tensor = handle_torch_function(
-                batch_norm, (tensor,), *arguments, residual=residual, **options
-            )
-            return node
-        raise ArgumentError(f"{name} is of type {type(tensor).__name__}; use a torch.Tensor")
-    if not (activation is None or isinstance(activation, (str, Activation))):
-        activation = activation_of(activation)  # which says what would do
+    if isinstance(input, torch.fx.Proxy):
+        arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+        options = {"use_global_stats": use_global_stats, "activation": activation}
+        return handle_torch_function(batch_norm, (input,), *arguments, residual=residual, **options)
     frozen = not training if use_global_stats is None else bool(use_global_stats)
     return normalize(
         input, weight, bias, residual, running_mean, running_var, frozen, momentum, eps, activation
     )
-
-
-_TENSOR_NAMES = ("input", "running_mean", "running_var", "weight", "bias", "residual")
 
 
 def normalize(
@@ -84,6 +70,9 @@ def normalize(
     elif isinstance(momentum, Tensor) or not 0 <= momentum <= 1:
         # PyTorch takes any momentum, and one in a tensor must not be waited for. Kernels take
         # neither, so they give the batch's statistics, which are blended in here.
+        check_call(x, weight, bias, residual, mean, var, False, activation, group is not None)
+        if not isinstance(momentum, Tensor) and momentum != momentum:
+            raise ArgumentError("momentum is nan; use a number")
         batch = (mean.clone(), var.clone())
         y = normalize(x, weight, bias, residual, *batch, False, 1.0, eps, activation, group)
         with torch.no_grad():
@@ -109,7 +98,15 @@ def normalize(
     if mean is not None and var is not None:
         running = (mean, var) if frozen else (mean, var, mean, var)
     # Forward-mode tangents ignore grad mode; autograd refuses them, where a launch would drop them.
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled()
+        and (
+            x.requires_grad
+            or (weight is not None and weight.requires_grad)
+            or (bias is not None and bias.requires_grad)
+            or (residual is not None and residual.requires_grad)
+        )
+    ):
         y = _apply(x, weight, bias, residual, (kernels, running, momentum, eps, partials, group))
     else:
         y = kernels.forward(x, weight, bias, residual, running, momentum, eps, False, partials)[0]

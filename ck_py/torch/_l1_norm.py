@@ -20,8 +20,6 @@ def l1_norm(x: Tensor) -> Tensor:
     """
     if isinstance(x, torch.fx.Proxy):
         return handle_torch_function(l1_norm, (x,), x)
-    if not isinstance(x, Tensor):
-        raise ck_py.ArgumentError(f"x is of type {type(x).__name__}; use a torch.Tensor")
     check_floating("x", x)
     widen = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     norm: Tensor = (_norm_operator if is_traced(x) else _eager_norm)(x, widen)

@@ -151,8 +151,8 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     dx, dweight, dbias, dresidual = _results(arguments[1:6], *arguments[7:9])
     return (
         _like(x) if dx else x.new_empty(0),
-        torch.empty_like(weight) if dweight else x.new_empty(0),
-        torch.empty_like(bias) if dbias else x.new_empty(0),
+        weight.new_empty(weight.shape) if dweight else x.new_empty(0),
+        bias.new_empty(bias.shape) if dbias else x.new_empty(0),
         _like(x) if dresidual else x.new_empty(0),
     )
 

@@ -10,6 +10,7 @@ from torch import nn
 
 UNKNOWN: Any = object()
 
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 # Expressions that evaluate each operand exactly once, from left to right.
 _STRICT = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Attribute, ast.Subscript, ast.Tuple, ast.List)
@@ -68,12 +69,43 @@ class Method:
                     return vars(base).get(attribute, UNKNOWN)
             case ast.Subscript(value, index):
                 base = self.meaning(value)
-                if isinstance(base, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+                if isinstance(base, _CONTAINERS):
                     with suppress(ValueError, LookupError, TypeError):
                         return base[ast.literal_eval(index)]
             case ast.Call(function) if self.meaning(function) is nn.ReLU:
                 return nn.ReLU()
         return UNKNOWN
+
+    def choices(self, node: ast.AST) -> list[nn.Module]:
+        """The modules that `self.norms[i]`, or a variable that ranges over them, may be."""
+        if isinstance(node, ast.Subscript):
+            return self._members(node.value)
+        if isinstance(node, ast.Name):
+            for store in mentions(self.tree, node.id):
+                if isinstance(store.ctx, ast.Store) and (found := self._bound_to(store)):
+                    return found
+        return []
+
+    def _bound_to(self, store: ast.Name) -> list[nn.Module]:
+        statement = self.statement_of(store)
+        if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Subscript):
+            return self.choices(statement.value)
+        if not isinstance(statement, ast.For):
+            return []
+        pending = [(statement.target, statement.iter)]
+        for target, values in pending:
+            match target, values:
+                case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources):
+                    pending += zip(targets, sources, strict=False)
+                case ast.Tuple([_, item]), ast.Call(ast.Name("enumerate"), [source, *_]):
+                    pending.append((item, source))
+                case _ if target is store:
+                    return self._members(values)
+        return []
+
+    def _members(self, node: ast.AST) -> list[nn.Module]:
+        container = self.meaning(node)
+        return list(container.children()) if isinstance(container, _CONTAINERS) else []
 
     def _variable(self, name: str) -> Any:
         code = self.function.__code__

@@ -211,7 +211,8 @@ def test_a_replica_runs_on_its_own_children():
 
 def test_the_log_tells_what_became_of_each_layer(caplog):
     model = nn.ModuleList([Block(), networks.conv_norm_act(3, 3, 1), nn.LazyBatchNorm2d()])
-    model.append(nn.BatchNorm2d(3))
+    opaque = type("Opaque", (nn.BatchNorm2d,), {"forward": lambda self, x: x})
+    model.extend([nn.BatchNorm2d(3), networks.NormAct(3, nn.ReLU()), opaque(3)])
     model[0].bn1.register_forward_hook(print)
     with caplog.at_level(logging.INFO, "ck_py"):
         ckt.convert(model)
@@ -221,6 +222,8 @@ def test_the_log_tells_what_became_of_each_layer(caplog):
         "1.1: swapped, not fused: ReLU6 follows it, and only ReLU is fused",
         "2: left as it is: it is lazy; run the model once before converting it",
         "3: swapped, not fused: no ReLU provably takes its result",
+        "4: fused with ReLU",
+        "5: left as it is: Opaque has a forward that ck_py cannot stand in for",
     ]
 
 

@@ -89,6 +89,21 @@ def in_a_loop(self, x):
 
 
 @fused
+def over_zipped_lists(self, x):
+    for step, (norm, scale) in enumerate(zip(self.norms, (2, 3), strict=True)):
+        x = F.relu(norm(x) + x) * scale + step
+    return x
+
+
+@fused
+def by_a_running_index(self, x):
+    for index in range(2):
+        x = self.norms[index](x)
+        x = F.relu(x)
+    return x
+
+
+@fused
 def in_branches_on_the_mode(self, x):
     if self.training:
         y = self.bn(x)
@@ -217,6 +232,23 @@ def statistics_read_before_the_relu(self, x):
 
 
 @unfused
+def statistics_read_through_an_alias(self, x):
+    for norm in self.norms:
+        y = norm(x)
+        x = x + norm.running_mean[:, None]
+        x = F.relu(y + x)
+    return x
+
+
+@unfused
+def layer_run_again_through_an_alias(self, x):
+    alias = self.bn
+    y = self.bn(self.conv(x))
+    x = 2 * alias.forward(x)
+    return F.relu(y + x)
+
+
+@unfused
 def added_into_the_other_tensor(self, x):
     alias = total = x * 2
     total += self.bn(x)
@@ -276,8 +308,8 @@ class Private(nn.Module):
         self.bn, self.__scale = nn.BatchNorm1d(3), 3
 
     def forward(self, x):
-        assert_is = super().extra_repr() == "" and isinstance(self, Private)
-        return F.relu(self.bn(x)) * self.__scale * assert_is
+        one = super().extra_repr() == "" and isinstance(self, Private)
+        return F.relu(self.bn(x)) * self.__scale * one
 
 
 def closure_over(factor):

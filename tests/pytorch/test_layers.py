@@ -144,6 +144,14 @@ def test_a_refused_call_counts_no_batch():
     assert layer.num_batches_tracked == 0
 
 
+def test_a_cast_between_the_passes_is_refused():
+    layer, _ = pair()
+    y = layer(randn(5, 3))
+    layer.float()
+    with pytest.raises(RuntimeError, match="since forward"):
+        y.sum().backward()
+
+
 def test_settings_are_checked():
     with pytest.raises(ck_py.ArgumentError, match="track_running_stats"):
         ckt.BatchNorm1d(3, track_running_stats=False, use_global_stats=True)
