@@ -24,6 +24,7 @@ int hipRuntimeGetVersion(int* version);
 int hipGetDeviceCount(int* count);
 int hipGetDeviceProperties(char* properties, int device);
 """
+_AMD_DRIVER_FILES = ("/dev/kfd", "/dev/dxg")  # the second under WSL
 _CUDA_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
@@ -126,7 +127,7 @@ def _cuda_gpus() -> list[Gpu]:
 
 
 def _hip_gpus() -> list[Gpu]:
-    has_driver = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+    has_driver = any(map(os.path.exists, _AMD_DRIVER_FILES))
     if not has_driver or (runtime := _hip_runtime()) is None:
         return []
     found = []

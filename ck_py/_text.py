@@ -1,19 +1,21 @@
 """Reads text files as editors of every system save them."""
 
 import codecs
-import sys
+from io import BufferedReader
 
 from ._errors import ArgumentError
 
 
+def open_bytes(path: str) -> BufferedReader:
+    """`-` is standard input."""
+    return open(0, "rb", closefd=False) if path == "-" else open(path, "rb")
+
+
 def read_text(path: str, most_bytes: int) -> str:
-    """The text, without a byte-order mark and with plain line ends. `-` is standard input."""
+    """The text, without a byte-order mark and with plain line ends."""
     try:
-        if path == "-":
-            content = sys.stdin.buffer.read(most_bytes + 1)
-        else:
-            with open(path, "rb") as file:
-                content = file.read(most_bytes + 1)
+        with open_bytes(path) as file:
+            content = file.read(most_bytes + 1)
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror}") from None
     if len(content) > most_bytes:

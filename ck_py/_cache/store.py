@@ -31,6 +31,8 @@ def root() -> Path:
 
 def obtain(flavor: Flavor, parts: Sequence[str], instances: Sequence[str] = ()) -> list[Path]:
     """The shared object of each part. Those that are missing are built, in one run of CMake."""
+    if flavor.target.platform == "hip" and "core" in parts and len(parts) > 1:
+        obtain(flavor, ["core"])  # Alone it takes the host's compiler, which is far quicker.
     found = {part: _find(flavor, part, instances) for part in parts}
     missing = sorted(part for part, path in found.items() if path is None)
     built = _build_missing(flavor, missing, instances) if missing else {}

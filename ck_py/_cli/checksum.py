@@ -4,13 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from .._checksum import ChecksumResult, checksum_stream
 from .._errors import ArgumentError
 from .._progress import Progress
-from .._text import read_text
+from .._text import open_bytes, read_text
 from .common import Options, add_command
 
 _FORM = "ck1:CHECKSUM:LAST_VAL:SIZE  FILE"
@@ -90,10 +89,9 @@ def _unescape(name: str) -> str:
 
 
 def _checksum_of(name: str) -> ChecksumResult | None:
-    standard_input: Any = sys.stdin and sys.stdin.buffer
     try:
         with (
-            nullcontext(standard_input) if name == "-" else open(name, "rb") as file,
+            open_bytes(name) as file,
             Progress(name, delay=1.0) as progress,
         ):
             size = os.fstat(file.fileno()).st_size

@@ -15,7 +15,7 @@ from .._arrays import (
     stream_handle,
 )
 from .._devices import HOST, device_for, local_target, parse_device
-from .._errors import ArgumentError, Status
+from .._errors import ArgumentError, Status, reworded
 from .._instances import candidates_for
 from .._library import library_on
 from .._native import plan_for
@@ -23,6 +23,8 @@ from .._problem import Candidate
 from .._tuning import time_instances
 from ._buffers import Marker, Slot, TensorSlot, WorkspaceSlot, host_number
 from ._parameters import SCALARS, Parameters, read
+
+_FIELD_NAMES = {"out": "y"}
 
 
 def _plain_addresses(given: Sequence[Any]) -> Sequence[int] | None:
@@ -59,9 +61,12 @@ class Plan:
             (device_for(local_target()) or HOST) if device is None else parse_device(device)
         )
         self._library = library_on(self._device)
-        if benchmarking and not any(c.is_tuned and not c.refusal for c in self.instances()):
-            time_instances(self._library, self._device, self._problem, record=True)
-        self._native = plan_for(self._device, self._problem, instance, self._library)
+        try:
+            if benchmarking and not any(c.is_tuned and not c.refusal for c in self.instances()):
+                time_instances(self._library, self._device, self._problem, record=True)
+            self._native = plan_for(self._device, self._problem, instance, self._library)
+        except ArgumentError as error:
+            raise reworded(error, _FIELD_NAMES) from None
 
         # A UID that has several roles, as running statistics may, is looked at once.
         slots: dict[int, Slot] = {}
@@ -134,7 +139,10 @@ class Plan:
         room = 0 if workspace is None else addresses[-1]
         if not room and self._native.workspace_size:
             self._workspace.require_size(0)
-        self._native.run(addresses, scalars, room, handle)
+        try:
+            self._native.run(addresses, scalars, room, handle)
+        except ArgumentError as error:
+            raise reworded(error, _FIELD_NAMES) from None
         if mark_written:
             mark_written([*compress(given, marked)])
 

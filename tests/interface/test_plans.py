@@ -150,6 +150,7 @@ def test_buffers_may_be_addresses(buffers):
         ("scale and bias share UID 4", {"bias": Tensor(4, (8,), "f32")}),
         ("x and epsilon share UID 1", {"epsilon": Scalar(1)}),
         ("scale has shape", {"scale": Tensor(4, (7,), "f32")}),
+        ("y has dtype f64", {"y": replace(Y, dtype="f64")}),
         ("scale is a ndarray", {"scale": np.ones(8)}),
         ("epsilon is -1", {"epsilon": -1}),
         ("momentum is 'high'", {"momentum": "high"}),
