@@ -171,8 +171,9 @@ class _Layer:
 
     def bwd(self):
         self.call.operation = "batchnorm_backward"
-        layer = self._reference(**self._given_statistics())
         frozen = self.call.options["use_global_stats"] = int(self.turn % 5 == 2)
+        recomputes = not frozen and self.turn % 7 == 3
+        layer = self._reference(**({} if recomputes else self._given_statistics()))
         dy = data.noise(self.rng, self.shape.sizes, DTYPES[self.kernel.gradient_dtype])
         passes = None
         if self.kernel.variant == "add":

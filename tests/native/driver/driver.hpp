@@ -9,15 +9,15 @@
 #include <cstring>
 #include <vector>
 
-#define CHECK(condition)                                                                     \
-  do {                                                                                       \
-    if (!(condition)) {                                                                      \
-      fprintf(stderr, "%s:%d: failed: %s\nlast error: %s\n", __FILE__, __LINE__, #condition, \
-              ckpy_last_error());                                                            \
-      _Exit(1);                                                                              \
-    }                                                                                        \
-  } while (false)
+inline thread_local uint64_t current_seed = 0;
 
+[[noreturn]] inline void fail(const char* file, int line, const char* condition) {
+  fprintf(stderr, "%s:%d: %s is false, at seed %lu\nlast error: %s\n", file, line, condition,
+          current_seed, ckpy_last_error());
+  _Exit(1);
+}
+
+#define CHECK(condition) ((condition) ? void() : fail(__FILE__, __LINE__, #condition))
 #define CHECK_OK(call) CHECK((call) == CKPY_SUCCESS)
 
 // Printed at the end, so that the test can tell that the driver reached the kernels.

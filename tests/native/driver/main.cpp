@@ -7,8 +7,8 @@
 // Threads share one plan, make plans of their own, and each keep their own last error.
 static void work_beside_others(const ckpy_plan* shared, int thread, int count) {
   ColumnMoments moments;
-  const uint16_t twice_per_thread = 0x3c00 + (thread << 10);
-  moments.x.assign(moments.x.size(), twice_per_thread);
+  const uint16_t two_to_the_thread = 0x3c00 + (thread << 10);
+  moments.x.assign(moments.x.size(), two_to_the_thread);
   std::vector<char> workspace(ckpy_plan_workspace_size(shared));
   for (int turn = 0; turn < count; ++turn) {
     const int unknown = 1000 + thread;

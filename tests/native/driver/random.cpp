@@ -1,5 +1,6 @@
 // Seeded random problems: valid ones, vast ones, and ones with something wrong. Each is refused
 // with a message or else ranked, and the small ones run on buffers of exactly their size.
+#include <algorithm>
 #include <cmath>
 #include <initializer_list>
 #include <random>
@@ -67,7 +68,8 @@ class Trial {
 
   bool accepts(ckpy_status status) {
     if (status == CKPY_SUCCESS) return true;
-    CHECK(status == CKPY_INVALID_ARGUMENT && *ckpy_last_error());
+    CHECK(status == CKPY_INVALID_ARGUMENT || (status == CKPY_INSTANCE_REFUSED && beyond_memory()));
+    CHECK(*ckpy_last_error());
     ++counts.refused;
     return false;
   }
@@ -197,10 +199,10 @@ class Trial {
     return status ? status : ckpy_problem_set_alignment(problem_, alignment_);
   }
 
-  static void check(const ckpy_ranking* ranking) {
+  void check(const ckpy_ranking* ranking) const {
     const int32_t size = ckpy_ranking_size(ranking);
     CHECK(size > 0 && !ckpy_ranking_at(ranking, size) && *ckpy_ranking_key(ranking));
-    CHECK(ckpy_ranking_at(ranking, 0)->is_default);  // every valid problem has an instance
+    CHECK(ckpy_ranking_at(ranking, 0)->is_default || beyond_memory());
     for (int32_t index = 0; index < size; ++index) {
       const ckpy_candidate& candidate = *ckpy_ranking_at(ranking, index);
       CHECK(strstr(candidate.name, ckpy_ranking_kernel(ranking)) == candidate.name);
@@ -209,6 +211,13 @@ class Trial {
       CHECK(candidate.workspace_size <= size_t(INT64_MAX));
     }
     ++counts.ranked;
+  }
+
+  // Every other valid problem must have an instance.
+  bool beyond_memory() const {
+    return std::any_of(tensors_.begin(), tensors_.end(), [](const Tensor& tensor) {
+      return elements(tensor.shape) > (1LL << 38) / item_bytes(tensor.dtype);
+    });
   }
 
   void rank_for_another_device() {
@@ -221,7 +230,9 @@ class Trial {
     device.cache_bytes = pick({0, 1 << 22, 1 << 28});
     device.unit_cache_bytes = pick({0, 1 << 20});
     ckpy_ranking* ranking = nullptr;
-    CHECK_OK(ckpy_ranking_create(problem_, &device, &ranking));
+    const ckpy_status status = ckpy_ranking_create(problem_, &device, &ranking);
+    if (status == CKPY_INSTANCE_REFUSED && beyond_memory()) return;
+    CHECK_OK(status);
     check(ranking);
     ckpy_ranking_destroy(ranking);
   }
@@ -272,6 +283,6 @@ class Trial {
 }  // namespace
 
 void try_random_problem(uint64_t seed) {
-  if (getenv("CK_PY_TEST_TRACE")) fprintf(stderr, "seed %lu\n", seed);
+  current_seed = seed;
   Trial(seed).run();
 }
