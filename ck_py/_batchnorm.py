@@ -15,13 +15,18 @@ Array = Any
 Axes = int | tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class BatchnormForwardResult:
     y: Array
     mean: Array
     inv_std: Array
     mask: Array | None
     """For backward, where a ReLU followed a residual."""
+
+    def __init__(self, y: Array, mean: Array, inv_std: Array, mask: Array | None) -> None:
+        # This takes half the time of a frozen dataclass's own, and a small call would feel it.
+        fields = self.__dict__
+        fields["y"], fields["mean"], fields["inv_std"], fields["mask"] = y, mean, inv_std, mask
 
 
 @dataclass(frozen=True)

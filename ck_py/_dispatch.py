@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress, count
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -47,7 +47,8 @@ class _Prepared:
         self.argument_names = call.argument_names
         self.checks = [(slot, a.is_writable) for slot, a in call.written if a.is_writable]
         # Only PyTorch keeps versions, so one call marks them all.
-        self.marked = [slot for slot, owner in call.written if owner.mark_written]
+        marked = {slot for slot, owner in call.written if owner.mark_written}
+        self.is_marked = [slot in marked for slot in range(len(operation.arrays))]
         self.mark_written = next((a.mark_written for _, a in call.written if a.mark_written), None)
         self.allocators = call.allocators
         # `run` ends its arrays with a None. Picking that last keeps a single result in a tuple.
@@ -80,7 +81,7 @@ class _Prepared:
             require_numbers(self.operation.scalars, scalars)
             raise
         if self.mark_written:
-            self.mark_written([*map(arrays.__getitem__, self.marked)])
+            self.mark_written([*compress(arrays, self.is_marked)])
         return self.results((*arrays, None))
 
     def _launch(self, addresses: list[int], scalars: Sequence[Any]) -> None:
@@ -106,15 +107,16 @@ class _Shortcut:
         self.prepared = prepared
         self._recognise = recognise
         self._alignment = alignment
-        self._is_given = [array is not None for array in arrays]
-        places = count()
-        self._spread = itemgetter(*(next(places) if g else -1 for g in self._is_given), -1)
+        given = [place for place, array in enumerate(arrays) if array is not None]
+        self._pick = itemgetter(*given)
+        self._absent = [place for place, array in enumerate(arrays) if array is None]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int] | None:
-        found = self._recognise([*compress(arrays, self._is_given)])
-        if found is None:
+        addresses = self._recognise(self._pick(arrays))
+        if addresses is None:
             return None
-        *addresses, _ = self._spread((*found, 0))
+        for place in self._absent:
+            addresses.insert(place, 0)
         first, second, third = self.prepared.operation.full_size
         bits = addresses[first] | addresses[second] | addresses[third] | 16
         return addresses if bits & -bits == self._alignment else None
@@ -183,8 +185,9 @@ def _look_up(
     except (KeyError, TypeError):  # Describing the call names an argument that cannot be hashed.
         pass
     prepared = _prepared.put(key, _prepare(operation, arrays, settings, instance, alignment))
-    if prepared.adapter.is_slow_to_inspect and len(arrays) > _FEW_ARRAYS:
-        recognise = recogniser_of([array for array in arrays if array is not None])
+    given = [array for array in arrays if array is not None]
+    if prepared.adapter.is_slow_to_inspect and len(arrays) > _FEW_ARRAYS and len(given) > 1:
+        recognise = recogniser_of(given)
         if recognise is not None:
             _kinds_with_shortcuts.add(type(arrays[0]))
             shortcut = _Shortcut(prepared, arrays, recognise, alignment)

@@ -9,7 +9,7 @@ from .._devices import Device
 from .._errors import ArgumentError
 
 # Gives the addresses of arrays that it knows, and None for any others.
-Recogniser = Callable[[Sequence[Any]], Sequence[int] | None]
+Recogniser = Callable[[Sequence[Any]], list[int] | None]
 
 
 class Layout(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -102,16 +103,24 @@ class TorchAdapter(Adapter):
         return partial(model.new_empty_strided, shape, strides)
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        check = _guard(arrays) if _guards_work() else None
+        # A guard takes each tensor once, so a repeated one must be repeated in the same places.
+        firsts: dict[int, int] = {}
+        places = [firsts.setdefault(id(array), place) for place, array in enumerate(arrays)]
+        is_first = [first == place for place, first in enumerate(places)]
+        repeats = [(place, first) for place, first in enumerate(places) if first != place]
+        check = _guard([*compress(arrays, is_first)]) if _guards_work() else None
         if check is None:
             return None
         wants_gradient = any(array.requires_grad for array in arrays)
         address = torch.Tensor.data_ptr
 
         def recognise(given: Sequence[Any]) -> list[int] | None:
-            if not check(*given) or (wants_gradient and torch.is_grad_enabled()):
+            for place, first in repeats:
+                if given[place] is not given[first]:
+                    return None
+            if not check(*(compress(given, is_first) if repeats else given)):
                 return None
-            return [*map(address, given)]
+            return None if wants_gradient and torch.is_grad_enabled() else [*map(address, given)]
 
         return recognise
 

@@ -27,11 +27,11 @@ from ._parameters import SCALARS, Parameters, read
 _FIELD_NAMES = {"out": "y"}
 
 
-def _plain_addresses(given: Sequence[Any]) -> Sequence[int] | None:
+def _plain_addresses(given: Sequence[Any]) -> list[int] | None:
     for buffer in given:
         if type(buffer) is not int or buffer >> 64:
             return None
-    return given
+    return list(given)
 
 
 class Plan:

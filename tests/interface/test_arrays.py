@@ -114,6 +114,14 @@ def test_a_repeated_call_sees_every_change_of_its_tensors(torch):
         ck.batchnorm_forward(x, scale[:7], axis=1)
 
 
+def test_a_call_in_place_is_not_taken_for_one_with_another_out(torch):
+    x = torch.randn(4, 3)
+    for _ in range(2):
+        ck.batchnorm_forward(x, axis=1, out=x)
+    with pytest.raises(ck.ArgumentError, match="out has dtype f32 and shape"):
+        ck.batchnorm_forward(x, axis=1, out=torch.empty(2, 3))
+
+
 def test_gradients_are_refused_only_while_they_are_recorded(torch):
     x, scale = torch.randn(4, 3), torch.ones(3, requires_grad=True)
     with torch.no_grad():
