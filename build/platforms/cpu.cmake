@@ -12,6 +12,10 @@ endif()
 
 function(ckpy_add_kernels target)
   set(flags -O2 -fno-math-errno -Wno-psabi -DCKPY_TARGET_CPU ${openmp_flags})
+  # The loops are SIMD already. GCC would only pack the scalar work between them, and slow it.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    list(APPEND flags -fno-tree-vectorize)
+  endif()
   if(CKPY_CPU_LEVEL)
     list(APPEND flags -march=${CKPY_CPU_LEVEL})
   endif()

@@ -136,7 +136,7 @@ class Planner {
     const Nest& nest = work_.nest;
     const bool kept = nest.rank > 0 && nest.loops[nest.rank - 1].kept;
     const int64_t line = nest.rank > 0 ? larger<int64_t>(nest.loops[nest.rank - 1].size, 1) : 1;
-    geometry_.group = 128;
+    geometry_.group = kept ? 128 : 512;
     geometry_.granule = kept ? smaller(line, geometry_.group) : 1;
     extent_ = work_.args.count;
     const double elements = double(work_.elements);

@@ -11,11 +11,6 @@ inline constexpr int64_t kLeadBytes = 2048;
 template <class Op>
 inline constexpr int64_t kLead = kLeadBytes / Op::kTensors[kInput].item_bytes;
 
-// The address may lie outside the array.
-CKPY_INLINE void prefetch(const char* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + uintptr_t(bytes)));
-}
-
 template <class Op, class Count>
 struct Access {
   using V = typename Op::V;

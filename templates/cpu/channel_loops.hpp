@@ -8,6 +8,8 @@
 //   second pass  apply(access, coefficients)
 #pragma once
 
+#include <new>
+
 #include "cpu/runs.hpp"
 
 namespace ckpy::cpu {
@@ -18,14 +20,15 @@ struct WithoutFirstPass {
 };
 
 template <class Op>
-CKPY_INLINE typename Op::State load_state(const StateRoom& room) {
+CKPY_INLINE const typename Op::State& state_in(const StateRoom& room) {
   static_assert(sizeof(typename Op::State) <= sizeof(StateRoom));
-  return load_element<typename Op::State>(room.bytes);
+  return *reinterpret_cast<const typename Op::State*>(room.bytes);
 }
 
 template <class Op>
 CKPY_INLINE void merge_into(const Op& op, StateRoom& room, const typename Op::State& state) {
-  store_element(room.bytes, op.merge(load_state<Op>(room), state));
+  auto& held = *reinterpret_cast<typename Op::State*>(room.bytes);
+  held = op.merge(held, state);
 }
 
 CKPY_INLINE Offsets offsets_of(const Args& args, const Nest* nest, int64_t channel) {
@@ -39,7 +42,7 @@ template <class Op>
 void start_channels(const Args& args, const Nest* nest, Range channels, StateRoom* states) {
   const Op op(args);
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-    store_element(states++->bytes, op.start(args, offsets_of(args, nest, channel)));
+    new (states++->bytes) auto(op.start(args, offsets_of(args, nest, channel)));
   }
 }
 
@@ -48,27 +51,30 @@ CKPY_OUT_OF_LINE void finish_channels(const Launch& launch, const Nest* nest, Ra
                                       const StateRoom* states, int64_t parts, Table table) {
   const Args& args = launch.args;
   const Op op(args);
+  const int64_t repeat = launch.cpu.repeat, fold = launch.applies ? launch.cpu.fold : 0;
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
     const Offsets at = offsets_of(args, nest, channel);
     typename Op::State state{};
     if constexpr (Op::kAccumulates) {
       const StateRoom* own = states + (channel - channels.begin);
-      state = load_state<Op>(*own);
+      state = state_in<Op>(*own);
       for (int64_t part = 1; part < parts; ++part) {
-        state = op.merge(state, load_state<Op>(own[part * args.channels]));
+        state = op.merge(state, state_in<Op>(own[part * args.channels]));
       }
     }
     if constexpr (Op::kApplies) {
-      const auto coefficients = op.finish(launch, at, channel, state);
-      const int64_t repeat = launch.cpu.repeat, fold = launch.applies ? launch.cpu.fold : 0;
+      auto coefficients = op.finish(launch, at, channel, state);
+      const auto enter = [&](int64_t entry) CKPY_LAMBDA {
+        coefficients.for_each([&](auto value, int k)
+                                  CKPY_LAMBDA { *table.at<decltype(value)>(k, entry) = value; });
+      };
+      if (repeat * fold == 1) {
+        enter(channel);
+        continue;
+      }
       for (int64_t row = 0; row < fold; ++row) {
         const int64_t first = (row * args.channels + channel) * repeat;
-        for (int64_t entry = first; entry < first + repeat; ++entry) {
-          CKPY_UNROLL
-          for (int k = 0; k < Op::kCoefficients; ++k) {
-            *table.at<Lane<typename Op::V>>(k, entry) = coefficients[k];
-          }
-        }
+        for (int64_t entry = first; entry < first + repeat; ++entry) enter(entry);
       }
     } else {
       op.combiner.finish(args, at, state);

@@ -12,7 +12,7 @@ template <class Op, class Visit>
 CKPY_INLINE void for_each_tile(const Block& block, int64_t height, Slot end, Visit visit) {
   using V = typename Op::V;
   const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
-  const int64_t lead = round_up<int64_t>(divide(kLead<Op>, height), kLanes<V>);
+  const int64_t lead = round_up<int64_t>(uint32_t(kLead<Op>) / uint32_t(height), kLanes<V>);
   const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;
   for (int64_t top = 0; top < block.rows; top += height) {
     const int64_t bottom = smaller(top + height, block.rows);
@@ -58,7 +58,7 @@ CKPY_INLINE void open_columns(const Op& op, const Block& block, ColumnMap map,
     const auto of_state = [&](auto get) CKPY_LAMBDA {
       Lane<V> values[kLanes<V>];
       CKPY_NO_UNROLL
-      for (int lane = 0; lane < kLanes<V>; ++lane) values[lane] = get(load_state<Op>(*rooms[lane]));
+      for (int lane = 0; lane < kLanes<V>; ++lane) values[lane] = get(state_in<Op>(*rooms[lane]));
       return load<Lane<V>, V>(values);
     };
     *runs++ = op.open(of_state, anchor);
@@ -75,13 +75,17 @@ CKPY_OUT_OF_LINE void add_columns(const Args& args, const Block& rows, ColumnMap
   open_columns(op, block, map, states, runs);
   const auto add = [&](int64_t top, int64_t column, auto, auto each_row) CKPY_LAMBDA {
     auto& kept = runs[uint64_t(column) / kLanes<V>];
-    auto run = Op::Run::from([&](int k) CKPY_LAMBDA { return kept[k]; });
+    // A tile adds up on its own, so that few additions round at the size of the whole run.
+    auto run = Op::Run::from([&](int k) CKPY_LAMBDA { return k < Op::kFirstSum ? kept[k] : V{}; });
     Integers<V> slots = broadcast<Integers<V>>(int(top));
     each_row([&](const auto& at) CKPY_LAMBDA {
       op.take(run, at, slots);
       slots += 1;
     });
-    run.for_each([&](const V& field, int k) CKPY_LAMBDA { kept[k] = field; });
+    run.for_each([&](const V& field, int k) CKPY_LAMBDA {
+      if (k >= Op::kFirstSum) kept[k] += field;
+      if (Op::kFirstSum == Op::Run::kSize) kept[k] = field;
+    });
   };
   for_each_tile<Op>(block, kRows, kOutput, add);
 }

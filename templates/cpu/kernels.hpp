@@ -12,6 +12,11 @@ namespace ckpy::cpu {
 // The most values that a lane adds up before they move to a state, which is in double.
 inline constexpr int64_t kRunLength = 256;
 
+// The address may lie outside the array.
+CKPY_INLINE void prefetch(const char* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + uintptr_t(bytes)));
+}
+
 // An operation has up to four tensors shaped like x.
 enum Slot { kInput, kSecondInput, kOutput, kSecondOutput, kSlotCount };
 

@@ -60,7 +60,8 @@ void reduce_rows(const Args& args, const Block& rows, int64_t channel) {
   const Block block = rows;  // a copy, which no store can change
   typename Op::Run runs[kCpuGroupLimit / kWidth], *run = runs;
   int64_t top = 0;
-  if (block.columns <= kLongestSortedRow) {
+  const bool adjoin = block.pitch[kInput] == block.columns * Op::kTensors[kInput].item_bytes;
+  if (adjoin && block.columns <= kLongestSortedRow) {
     for (; top + kWidth <= block.rows; top += kWidth) *run++ = rows_by_sorting(op, block, top);
   }
   for (; top < block.rows; top += kWidth) *run++ = rows_by_tree(op, block, top);

@@ -83,7 +83,7 @@ void accumulate_plane(const Args& args, const Block& block, int64_t index, State
   const Op op(args);
   const int64_t vectors = ceil_div<int64_t>(block.columns, kLanes<V>);
   for (int64_t row = 0, column = 0; row < block.rows;) {
-    const auto state = load_state<Op>(*room);
+    const auto state = state_in<Op>(*room);
     Block piece = block;
     piece.move(Op::kTensors, row, column);
     int64_t limit = kRunLength;

@@ -21,6 +21,8 @@ struct RunsOf {
   // Whether the anchor must lie near the mean. Otherwise it is the run's first value.
   static constexpr bool kCenters = false;
   static constexpr bool kOpensFromState = false;
+  // Where a run is constants and then plain sums, the field of the first sum.
+  static constexpr int kFirstSum = kFields;
   static constexpr bool kWritesVectors = false;
   Combiner combiner;
 
@@ -75,6 +77,7 @@ struct SumRuns : RunsOf<Sum<T>, T, kWidth, 1> {
   using V = Register<T, kWidth>;
   using Run = Fields<V, 1>;
   using Result = std::conditional_t<kIsInteger<X>, f64, X>;
+  static constexpr int kFirstSum = 0;
   static constexpr bool kWritesVectors = true;
   Integers<V> kept = kept_bits<V>(this->combiner.absolute);
 
@@ -95,6 +98,7 @@ template <class X, class T, int kWidth>
 struct NanSumRuns : RunsOf<NanSum<T>, T, kWidth, 2> {
   using V = Register<T, kWidth>;
   using Run = Fields<V, 2>;
+  static constexpr int kFirstSum = 0;
   Integers<V> kept = kept_bits<V>(this->combiner.absolute);
 
   using NanSumRuns::RunsOf::RunsOf;
@@ -307,6 +311,7 @@ struct MomentsRuns : RunsOf<Moments<f64>, T, kWidth, 3> {
   using V = Register<T, kWidth>;
   using Run = Fields<V, 3>;
   enum { kShift, kSum, kSquares };
+  static constexpr int kFirstSum = kSum;
   static constexpr bool kCenters = true;
   static constexpr bool kWritesVectors = true;
 
