@@ -97,7 +97,7 @@ def _forward(
 @_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     x, _, _, residual, mean, var, partials, _, frozen, _, _, mode = arguments[:12]
-    statistics = x.new_empty(2 * x.shape[1] + (partials is not None), dtype=sum_dtype(x.dtype))
+    statistics = x.new_empty(2 * x.shape[1] + int(partials is not None), dtype=sum_dtype(x.dtype))
     has_mask = residual is not None and mode == "relu"
     mask = x.new_empty((x.numel() + 7) // 8 if has_mask else 0, dtype=torch.uint8)
     updated = _next_running(mean, var, frozen) or (x.new_empty(0), x.new_empty(0))
