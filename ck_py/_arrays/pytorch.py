@@ -1,21 +1,26 @@
 """PyTorch's tensors. It is imported when the first one is seen."""
 
+import math
+import mmap
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import compress
 from typing import Any
 
+import cffi
 import torch
 
 from .._devices import HOST, Device
-from .._dtypes import LONG_NAMES
+from .._dtypes import ITEM_BYTES, LONG_NAMES
 from .._errors import ArgumentError
 from .base import Adapter, Layout, Recogniser, UnusableError, stream_handle
 
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, long) for name, long in LONG_NAMES.items()}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _PLATFORM = "hip" if torch.version.hip else "cuda"
+_MADV_HUGEPAGE = 14
+HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 
 
 def _current_stream_by_object(ordinal: int) -> int:
@@ -34,6 +39,24 @@ def device_of(device: torch.device) -> Device:
     if device.type != "cuda":
         raise ArgumentError(f"a tensor is on {device}; it must be on the CPU or a CUDA or ROCm GPU")
     return Device(_PLATFORM, torch.cuda.current_device() if device.index is None else device.index)
+
+
+@cache
+def _system() -> Any:
+    ffi = cffi.FFI()
+    ffi.cdef("int madvise(uintptr_t address, size_t bytes, int advice);")
+    return ffi.dlopen(None)
+
+
+def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Asks for them for a new, dense host tensor, as NumPy does and PyTorch does not.
+
+    Faulting in small pages takes several times as long as a kernel does. A refusal is harmless.
+    """
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = tensor.data_ptr() + tensor.nbytes - start
+    _system().madvise(start, max(size, 0), _MADV_HUGEPAGE)
+    return tensor
 
 
 def _guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
@@ -98,6 +121,8 @@ class TorchAdapter(Adapter):
         where = torch.device("cpu") if device == HOST else torch.device("cuda", device.ordinal)
         # PyTorch takes longer to parse a dtype and a device than to copy another tensor's.
         model = torch.empty(0, dtype=_DTYPES[dtype], device=where)
+        if device == HOST and math.prod(shape) * ITEM_BYTES[dtype] >= HUGE_PAGES_FROM:
+            return lambda: with_huge_pages(model.new_empty_strided(shape, strides))
         if len(shape) == 1:
             return partial(model.new_empty, shape[0])
         return partial(model.new_empty_strided, shape, strides)

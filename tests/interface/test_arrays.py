@@ -5,6 +5,7 @@ import importlib
 import pickle
 import re
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,18 @@ def test_a_call_in_place_is_not_taken_for_one_with_another_out(torch):
         ck.batchnorm_forward(x, axis=1, out=x)
     with pytest.raises(ck.ArgumentError, match="out has dtype f32 and shape"):
         ck.batchnorm_forward(x, axis=1, out=torch.empty(2, 3))
+
+
+def test_a_large_tensor_asks_for_huge_pages(torch):
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pytest.skip("this kernel has no transparent huge pages")
+    dx = ck.l1_norm_backward(2, -torch.ones(1 << 21))
+    assert (dx == -2).all()
+    middle = dx.data_ptr() + dx.nbytes // 2
+    maps = Path("/proc/self/smaps").read_text()
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+    (flags,) = (flags for low, high, flags in areas if int(low, 16) <= middle < int(high, 16))
+    assert "hg" in flags.split()
 
 
 def test_gradients_are_refused_only_while_they_are_recorded(torch):
