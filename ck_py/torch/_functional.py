@@ -14,7 +14,7 @@ from ._checks import AnyActivation, check_call, check_eps
 from ._collectives import gather
 from ._gradients import gradients
 from ._kernels import kernels_for
-from ._library import Operators, is_traced
+from ._library import Operators, is_traced, refuse_forward_mode
 
 
 def batch_norm(
@@ -82,7 +82,10 @@ def normalize(
         return y
 
     call = (x, weight, bias, residual, mean, var, frozen)
-    if is_traced(x) or (residual is not None and type(residual) is not Tensor):
+    if is_traced(x) or (
+        residual is not None and (type(residual) is not Tensor or residual.is_neg())
+    ):
+        refuse_forward_mode()
         check_call(*call, activation, group is not None)
         if x.numel() == 0 and group is None:
             return _empty_result(x, weight, bias, residual)
@@ -150,10 +153,12 @@ class CkPyBatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kernels, eps, group = ctx.call
-        if is_traced(dy):
+        if is_traced(dy) or _is_batched(dy):
             kernels = Operators(kernels.frozen, kernels.activation, kernels.layout)
         return *gradients(kernels, dy, ctx.saved_tensors, ctx.needs_input_grad, eps, group), None
 
 
+# As `is_grads_batched=True` and vectorized Jacobians make dy.
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 # Function.apply spends microseconds on functorch, which `is_traced` has ruled out.
 _apply: Callable[..., Tensor] = super(torch.autograd.Function, CkPyBatchNorm).apply

@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function
 import ck_py
 
 from ._checks import check_floating, sum_dtype
-from ._library import is_traced
+from ._library import is_traced, refuse_forward_mode
 
 
 def l1_norm(x: Tensor) -> Tensor:
@@ -21,6 +21,7 @@ def l1_norm(x: Tensor) -> Tensor:
     if isinstance(x, torch.fx.Proxy):
         return handle_torch_function(l1_norm, (x,), x)
     check_floating("x", x)
+    refuse_forward_mode()
     widen = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     norm: Tensor = (_norm_operator if is_traced(x) else _eager_norm)(x, widen)
     return norm
@@ -48,7 +49,9 @@ def _gradient(dout: Tensor, x: Tensor) -> Tensor:
 
 def _differentiate_norm(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
     (x,) = ctx.saved_tensors
-    return (_gradient_operator if is_traced(dout) else _eager_gradient)(dout, x), None
+    return (_gradient_operator if is_traced(dout) or is_traced(x) else _eager_gradient)(
+        dout, x
+    ), None
 
 
 def _differentiate_gradient(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:

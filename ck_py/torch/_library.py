@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.library import custom_op
 
 from .. import Activation
@@ -31,7 +32,16 @@ def is_traced(x: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or x.is_meta
+        or x.is_neg()
     )
+
+
+def refuse_forward_mode() -> None:
+    """An operator with no rule for tangents would give zeros for them."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(
+            "ck_py.torch has no forward-mode derivative (jvp); call ck_py.torch.revert on the model"
+        )
 
 
 def _spell(activation: AnyActivation) -> _Spelling:

@@ -124,6 +124,7 @@ VIEWS = {
     "transposed": lambda t: t.transpose(2, 3).contiguous().transpose(2, 3),
     "sliced": lambda t: t.repeat_interleave(2, dim=1)[:, ::2],
     "offset": lambda t: F.pad(t.flatten(), (1, 0))[1:].view(t.shape),
+    "lazily_negated": lambda t: torch._neg_view(t),
     "broadcast": lambda t: t[:1].expand(t.shape),
 }
 
@@ -224,6 +225,18 @@ def test_forward_mode_is_refused_rather_than_dropped():
     x = randn(4, 3)
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         ckt.batch_norm(forward_ad.make_dual(x, x), None, None, training=True)
+    for function in (ckt.l1_norm, lambda x: ckt.batch_norm(x, None, None, training=True)):
+        with pytest.raises(NotImplementedError, match="jvp"):
+            torch.func.jvp(function, (x,), (x,))
+
+
+def test_a_vectorized_jacobian(device):
+    x, *rest = arguments((4, 3), device)
+    found = [
+        torch.autograd.functional.jacobian(lambda x, f=f: f(x, *rest), x, vectorize=True)
+        for f in (ckt.batch_norm, stock)
+    ]
+    assert_close(*found)
 
 
 @pytest.mark.parametrize(
