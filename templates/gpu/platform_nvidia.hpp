@@ -1,6 +1,8 @@
 // The platform layer for NVIDIA.
 #pragma once
 
+// Without this the header brings in the CUDA standard library, at four seconds a file.
+#define _CG_LIMIT_INCLUDED_DEPENDENCIES
 #include <cooperative_groups.h>
 
 #include "gpu/platform_hip.hpp"
