@@ -45,6 +45,7 @@ WRITABLE_LAYOUTS = {
     "every_other_sample": partial(data.laid_out, steps=(2, 1, 1, 1)),
     "one_element_in": _one_element_in,
     "one_byte_in": _one_byte_in,
+    "one_vector_in": partial(data.laid_out, offset=16),
     "record_field": _record_field,
 }
 LAYOUTS = WRITABLE_LAYOUTS | {"broadcast": _broadcast}

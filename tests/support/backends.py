@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from ck_py._native import HOST, Device
+from ck_py._settings import is_set
 from generator import Target
 
-from .data import address_of, extent
+from .data import address_of, extent, laid_out
 from .dtypes import BF16
 
 HOST_TARGETS = ("cpu", "emulator:wave64", "emulator:wave32")
@@ -19,7 +20,7 @@ BACKENDS = (*HOST_TARGETS, "gpu")
 def _memory_of(array):
     """A copy of the bytes that an array spans, as aligned as they are, and where it starts."""
     below, size = extent(array)
-    start = (address_of(array) - below) % 16 + below
+    start = (address_of(array) - below) % 64 + below
     memory = np.full(-(-(start - below + size) // 16) * 16 + 16, 0xFF, np.uint8)
     np.ndarray(array.shape, array.dtype, memory, start, array.strides)[...] = array
     return memory, start
@@ -46,8 +47,9 @@ class Host:
         return array
 
     def upload(self, memory):
-        """An allocation of exactly these bytes, and its address."""
-        copy = memory.copy()
+        """An allocation of these bytes, and its address."""
+        # A sanitizer needs the exact size. Otherwise it is aligned as a GPU's would be.
+        copy = memory.copy() if is_set("_CK_PY_SANITIZE") else laid_out(memory)
         return copy, address_of(copy)
 
     def download(self, allocation):

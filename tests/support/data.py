@@ -79,13 +79,13 @@ def _with_planted_extremes(rng, shape, dtype, op, axes):
 
 def laid_out(values, *, order=None, steps=None, offset=0):
     """An equal array whose axes lie in memory in `order`, outermost first. It takes every
-    `steps[axis]`th element, and starts `offset` bytes past a 16-byte boundary."""
+    `steps[axis]`th element, and starts `offset` bytes past a 64-byte boundary."""
     order = list(range(values.ndim) if order is None else order)
     steps = steps or [1] * values.ndim
     sizes = [values.shape[axis] * abs(steps[axis]) for axis in order]
     size = math.prod(sizes) * values.itemsize
-    memory = np.full(size + offset + 16, 0xFF, np.uint8)
-    start = -address_of(memory) % 16 + offset
+    memory = np.full(size + offset + 64, 0xFF, np.uint8)
+    start = -address_of(memory) % 64 + offset
     whole = memory[start : start + size].view(values.dtype).reshape(sizes)
     view = whole.transpose(np.argsort(order))[(*(slice(None, None, step) for step in steps), ...)]
     view[...] = values

@@ -16,7 +16,8 @@ from .tolerance import assert_identical
 
 # NaN spoils any sum; the other is huge and finite, and spoils what ignores NaN.
 POISONS = (0xFF, 0x7B)
-_GUARD_BYTES = 256
+# Under each poison. Plans are promised an alignment of 16 bytes, and get no more at first.
+_GUARD_BYTES = dict(zip(POISONS, (256 + 16, 256), strict=True))
 _SCALAR_DEFAULTS = {
     "epsilon": 1e-5,
     "momentum": 0.1,
@@ -95,7 +96,7 @@ class Call:
         groups = [{role: array} for role, array in owners.items()] if apart else [owners]
         blocks = {}
         for group in groups:
-            guard = 0 if apart and group.keys() <= self.inputs.keys() else _GUARD_BYTES
+            guard = 0 if apart and group.keys() <= self.inputs.keys() else _GUARD_BYTES[poison]
             blocks |= dict.fromkeys(group, _Block(backend, group, filled, guard, poison))
 
         homes = {role: self.aliases.get(role, role) for role in (*self.tensors, "workspace")}
@@ -134,7 +135,7 @@ class _Block:
         end = 0
         for role, array in arrays.items():
             below, size = extent(array)
-            lowest = -(-(end + guard) // 16) * 16 + (address_of(array) - below) % 16
+            lowest = -(-end // 64) * 64 + guard + (address_of(array) - below) % 16
             self.starts[role], end = lowest + below, lowest + size
         self.before = np.full(max(end + guard, 1), poison, np.uint8)
         for role in filled & arrays.keys():
