@@ -87,27 +87,42 @@ void fiber_main() {
   sleep_until(nullptr, 0);
 }
 
-// Memory for one launch, which is only paid for where it is touched.
+// Memory that is only paid for where it is touched. It outlives a launch, since the page faults
+// would take longer than a small kernel does.
+template <class T>
 class Arena {
  public:
-  explicit Arena(size_t bytes) : bytes_(bytes) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    base_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-  }
-  ~Arena() {
-    if (*this) munmap(base_, bytes_);
-  }
+  Arena() = default;
   Arena(const Arena&) = delete;
-  explicit operator bool() const { return base_ != MAP_FAILED; }
-  template <class T>
-  T* as() const {
+  ~Arena() { release(); }
+
+  // Null if the host has no memory.
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > bytes_) {
+      release();
+      const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+      base_ = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE, flags, -1, 0);
+      if (base_ == MAP_FAILED) return nullptr;
+      bytes_ = count * sizeof(T);
+    }
     return static_cast<T*>(base_);
   }
 
  private:
-  void* base_;
-  size_t bytes_;
+  void release() {
+    if (bytes_ > 0) munmap(base_, bytes_);
+    bytes_ = 0;
+  }
+
+  void* base_ = nullptr;
+  size_t bytes_ = 0;
 };
+
+template <class T>
+T* reserve(size_t count) {
+  thread_local Arena<T> arena;
+  return arena.reserve(count);
+}
 
 void run_fibers(Fiber* fibers, int count) {
   for (int running = count; running > 0 && !machine.fault;) {
@@ -139,11 +154,12 @@ Failure check(const Grid& grid) {
 Failure run(const Grid& grid, void (*body)(const void*), const void* context) {
   if (Failure failure = check(grid)) return failure;
   const int resident = grid.cooperative ? grid.blocks : 1, count = resident * grid.threads;
-  const Arena stacks(count * kStackBytes), queues(count * sizeof(CopyQueue));
-  const Arena fiber_memory(count * sizeof(Fiber)), block_memory(resident * sizeof(Block));
-  if (!stacks || !queues || !fiber_memory || !block_memory) return "the host is out of memory";
-  Fiber* fibers = fiber_memory.as<Fiber>();
-  Block* blocks = block_memory.as<Block>();
+  char* stacks = reserve<char>(count * kStackBytes);
+  CopyQueue* queues = reserve<CopyQueue>(count);
+  Fiber* fibers = reserve<Fiber>(count);
+  Block* blocks = reserve<Block>(resident);
+  if (!stacks || !queues || !fibers || !blocks) return "the host is out of memory";
+  memset(blocks, 0, resident * sizeof(Block));
 
   machine = {&grid, body, context, {}, nullptr, {}, nullptr};
   // From the heap and of the exact size, so that a sanitizer sees an overrun.
@@ -160,8 +176,8 @@ Failure run(const Grid& grid, void (*body)(const void*), const void* context) {
       Fiber& fiber = fibers[index] = {};
       fiber.block = blocks + index / grid.threads;
       fiber.thread = index % grid.threads;
-      fiber.queue = queues.as<CopyQueue>() + index;
-      fiber.context.start(stacks.as<char>() + index * kStackBytes, kStackBytes, fiber_main);
+      fiber.queue = queues + index;
+      fiber.context.start(stacks + index * kStackBytes, kStackBytes, fiber_main);
     }
     run_fibers(fibers, count);
   }

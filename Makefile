@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv. Python 3.11 or later and a C++17 compiler must exist.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := ck_py generator benchmarks client_examples
+
+.PHONY: demo test lint bench gpu-check clean
+
+demo: $(VENV)/has-base
+	$(BIN)/python client_examples/python/demo.py
+
+# Whole libraries build far faster than their modules would, one by one.
+test: $(VENV)/has-dev
+	for target in cpu emulator:wave64 emulator:wave32; do \
+		$(BIN)/ck-py build --target $$target || exit; done
+	$(BIN)/ck-py build
+	$(BIN)/pytest -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCES)
+
+bench: $(VENV)/has-dev
+	$(BIN)/ck-py build
+	$(BIN)/python -m benchmarks --output out/benchmark $(BENCH_FLAGS)
+
+# For the owner of a GPU, AMD's above all: every GPU test, then the benchmark. It installs into
+# $(PYTHON)'s own environment, which must have a PyTorch that is built for that GPU.
+gpu-check:
+	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' || \
+		{ echo "$(PYTHON) needs a PyTorch that finds the GPU: see pytorch.org"; exit 1; }
+	$(PYTHON) -m pip install --quiet --editable '.[test]'
+	$(PYTHON) -m ck_py build
+	$(PYTHON) -m pytest -m gpu -n 4 $(PYTEST_FLAGS)
+	$(PYTHON) -m benchmarks --output out/benchmark $(BENCH_FLAGS)
+
+clean:
+	rm -rf $(VENV) .pybuild out *.egg-info
+
+$(VENV)/has-base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-dev: $(VENV)/has-base constraints.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
