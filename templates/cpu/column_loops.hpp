@@ -23,7 +23,7 @@ CKPY_INLINE void for_each_tile(const Block& block, int64_t height, Slot end, Vis
         int64_t row = top;
         do {
           const auto at = access<Op>(block, row, column, count);
-          at.prefetch(end, down, along);
+          at.prefetch(kInput, end, down, along);
           take(at);
         } while (++row < bottom);
       });

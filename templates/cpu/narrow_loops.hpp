@@ -17,7 +17,7 @@ CKPY_INLINE typename Op::Run rows_by_sorting(const Op& op, const Block& block, i
   auto flat = Fields<V, kLongestSortedRow>::from([&](int k) CKPY_LAMBDA {
     if (k >= length) return V{};
     const auto at = access<Op>(block, top, k * kLanes<V>);
-    at.prefetch(kOutput, 0, kLead<Op>);
+    at.prefetch_inputs();
     return at.template read<typename Op::X>(kInput);
   });
   const auto pick = [&](Integers<V> from) CKPY_LAMBDA {

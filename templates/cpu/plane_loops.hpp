@@ -35,13 +35,13 @@ CKPY_INLINE void add_row(const Op& op, Run& run, const Block& block, int64_t row
   CKPY_NO_UNROLL
   for (; column + kLanes<V> <= block.columns; column += kLanes<V>, slots += kLanes<V>) {
     const auto at = access<Op>(block, row, column);
-    at.prefetch(kOutput, 0, kLead<Op>);
+    at.prefetch_inputs();
     op.take(run, at, slots);
   }
   const int rest = int(uint64_t(block.columns) % kLanes<V>);
   if (rest == 0) return;
   const auto at = access<Op>(block, row, column, rest);
-  at.prefetch(kOutput, 0, kLead<Op>);
+  at.prefetch_inputs();
   Run all = run;
   op.take(all, at, slots);
   run = Run::from([&](int k) CKPY_LAMBDA { return lane_numbers<V>() < rest ? all[k] : run[k]; });
@@ -63,7 +63,7 @@ CKPY_INLINE Run add_rows(const Op& op, Run run, const Block& block) {
       for (int64_t column = 0; column < chained; column += kStep) {
         runs.for_each([&](Run& chain, int k) CKPY_LAMBDA {
           const auto at = access<Op>(block, row, column + k * kLanes<V>);
-          at.prefetch(kOutput, 0, kLead<Op>);
+          at.prefetch_inputs();
           op.take(chain, at, slots);
           slots += kLanes<V>;
         });
@@ -122,7 +122,8 @@ void apply_planes(const Args& args, const Block& planes, Table table, int64_t ch
   int64_t column = 0;
   const auto write = [&](auto count, const Coefficients& coefficients) CKPY_LAMBDA {
     const auto at = access<Op>(block, 0, column, count);
-    at.prefetch(kSlotCount, 0, kLead<Op>);
+    at.prefetch_inputs();
+    at.prefetch_outputs();
     op.apply(at, coefficients);
     column += kLanes<V>;
   };

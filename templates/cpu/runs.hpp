@@ -61,7 +61,7 @@ CKPY_INLINE bool takes_plain_result(const Args& args) {
 template <class T, class V>
 CKPY_INLINE void write_array(const Args& args, int role, int64_t channel, V values, int count) {
   char* address = args.data[role] + channel * int64_t(sizeof(T));
-  prefetch(address, kLeadBytes);
+  prefetch(address, kLeadBytes / 4);
   count == kLanes<V> ? store<T>(address, values) : store<T>(address, values, count);
 }
 
