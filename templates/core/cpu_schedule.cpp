@@ -65,6 +65,7 @@ class Planner {
     return form_.inner > spec_.reduced_slice ? "the rows are longer than the tile" : nullptr;
   }
 
+  int64_t threads() const { return geometry_.parallel ? larger(device_.units, 1) : 1; }
   int passes() const { return work_.accumulates + work_.applies; }
   int64_t lanes() const { return smaller(spec_.vector, work_.item_bytes == 8 ? 8 : 16); }
   double vectors(int64_t length) const { return double(ceil_div(length, lanes())); }
@@ -122,7 +123,8 @@ class Planner {
     geometry_.group = round_up(smaller(group, kCpuGroupLimit), geometry_.granule);
     const double planes = double(form_.outer * channels_);
     cycles_ = planes * (vectors(form_.inner) + 2) * kVectorCycles * passes();
-    if (work_.accumulates) cycles_ += double(channels_) * kRunCycles;
+    const double runs = double(channels_ * ceil_div<int64_t>(form_.outer, 32));
+    if (work_.accumulates) cycles_ += runs * kRunCycles;
   }
 
   void lay_out_narrow() {
@@ -181,12 +183,11 @@ class Planner {
 
   // Also adds the cost of memory, which depends on how the threads divide the work.
   double busy_threads() {
-    const int64_t threads = geometry_.parallel ? larger(device_.units, 1) : 1;
-    split_ = split_among(threads, channels_, geometry_);
+    split_ = split_among(threads(), channels_, geometry_);
     held_ = spec_.holds && split_.parts == 1;
     const double memory = memory_cycles(held_);
     cycles_ = larger(cycles_, memory) + smaller(cycles_, memory) / 2;
-    if (split_.parts > 1 || (!work_.accumulates && !held_)) return double(threads);
+    if (split_.parts > 1 || (!work_.accumulates && !held_)) return double(threads());
     const int64_t granules = ceil_div(channels_, geometry_.granule);
     const int64_t longest = ceil_div(granules, split_.shares) * geometry_.granule;
     return larger(double(channels_) / double(longest), 1.0);
@@ -196,16 +197,19 @@ class Planner {
     const double elements = double(work_.elements), near = double(device_.unit_cache_bytes);
     const double first = work_.accumulates * elements * work_.accumulate_bytes;
     const double second = work_.applies * elements * work_.apply_bytes;
-    if (larger(first, second) <= near) return (first + second) / kNearBytesPerCycle;
-    // What the second pass finds still in the core's own cache.
-    const double between = held ? first / double(channels_) * double(geometry_.group) : first;
-    const double reused = work_.applies ? first * smaller(1.0, near / 2 / larger(between, 1.0)) : 0;
+    if (larger(first, second) <= near * double(threads()))
+      return (first + second) / kNearBytesPerCycle;
+    // What the second pass finds still in the core's own cache: all of a group that fits, or the
+    // end of a stream.
+    const int64_t group = smaller(geometry_.group, ceil_div(channels_, split_.shares));
+    const bool fits = first / double(channels_) * double(group) <= near / 2;
+    const double kept = held ? fits * first : smaller(first, near / 2 * double(threads()));
+    const double reused = work_.applies ? kept : 0;
     double far = first + second - reused;
-    if (held && form_.outer > 1) {
-      const int64_t share = ceil_div(channels_, larger<int64_t>(split_.shares, 1));
-      const int64_t stretch = smaller(geometry_.group, share) * form_.inner * work_.item_bytes;
-      if (smaller(geometry_.group, share) < channels_)
-        far *= 1 + 0.2 * kPageBytes / double(stretch);
+    if (held && form_.outer > 1 && group < channels_) {
+      // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
+      const double stretch = double(group * form_.inner * work_.item_bytes);
+      far *= 1 + (fits ? 0.2 : 0.6) * kPageBytes / stretch;
     }
     if (!held && geometry_.table_bytes > device_.unit_cache_bytes / 2) {
       far += double(geometry_.table_bytes) * double(form_.outer + 1);

@@ -10,8 +10,13 @@ class Planes final : public Family {
   using Family::Family;
 
   void accumulate(Range channels, Range along, StateRoom* states) const override {
+    // The channels take turns over about one run's worth of rows. What a channel prefetches past
+    // the end of its planes is then still in the cache when the next one's turn comes.
+    const int64_t fitting = divide(kRunLength, divide(form_.inner - 1, kernels.lanes) + 1);
+    const int64_t rows = larger<int64_t>(smaller(fitting, kMostStreams), 1);
     while (along.size() > 0) {
-      const Rectangle piece = Rectangle::take(along, form_.inner, form_.outer);
+      const Rectangle piece =
+          Rectangle::take(along, form_.inner, channels.size() > 1 ? rows : form_.outer);
       const int64_t start = piece.row * form_.outer_stride + piece.column;
       Block block = dense(start + channels.begin * form_.inner, form_.outer_stride, piece.rows,
                           piece.columns);
@@ -42,6 +47,7 @@ class Planes final : public Family {
   }
 
  private:
+  static constexpr int64_t kMostStreams = 32;
   const Form& form_ = args.form;
 };
 
