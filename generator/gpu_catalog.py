@@ -50,6 +50,8 @@ def _resident(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
         yield shapes.planes(256, loads=shapes.loads(64), per_unit=1, hold=True)
         return
     yield shapes.columns(256, lanes=64, loads=shapes.loads(128), per_unit=1, hold=True)
+    yield shapes.columns(256, lanes=64, loads=shapes.loads(64), per_unit=2, hold=True)
+    yield shapes.planes(512, loads=shapes.loads(64), per_unit=1, hold=True)
     yield shapes.planes(256, loads=shapes.loads(64), per_unit=2, hold=True)
 
 

@@ -1,19 +1,45 @@
-// What things cost on a GPU. The constants were fitted on an H100.
+// What things cost on a GPU. The constants are a least-squares fit to timings on an H200.
 #pragma once
 
 #include "core/gpu_tiling.hpp"
 
 namespace ckpy::cost {
 
-constexpr double kLaunch = 1.5e-6;
-constexpr double kLatency = 0.8e-6;      // of one trip to memory
-constexpr double kBarrier = 1.5e-6;      // blocks publish, meet and read back
-constexpr double kShareOfPeak = 0.91;    // of the memory's rated speed
-constexpr double kUnitShare = 2.0;       // a unit alone can pull this many times its even share
-constexpr double kCacheShare = 0.45;     // of the last cache, that survives from pass to pass
-constexpr double kCachedByte = 0.3;      // a byte from that cache, against one from memory
-constexpr double kPartialByte = 0.02e-9;   // a block reads one byte of partial states
-constexpr double kThreadStep = 4.5e-12;  // a unit issues one instruction for one thread
+// Seconds.
+constexpr double kLaunch = 3.7e-6;
+constexpr double kLatency = 3.5e-7;      // of one trip to memory
+constexpr double kBarrier = 1.4e-6;        // blocks publish, meet and read back
+constexpr double kRound = 1.5e-6;          // a resident block drains and starts on its next slab
+constexpr double kPartialByte = 4.6e-11;   // a block reads one byte of partial states
+constexpr double kInstruction = 4.4e-12; // a unit issues one instruction for one thread
+
+// Memory.
+constexpr double kReadShare = 0.92;   // of the rated speed, that reading reaches
+constexpr double kWriteCost = 1;    // a byte written, against one read
+constexpr double kUnitShare = 1.6;    // a unit alone can pull this many times its even share
+constexpr double kCacheShare = 0.34;  // of the last cache, that survives from pass to pass
+constexpr double kCachedByte = 0.13;   // a byte from that cache, against one from memory
+// Bytes lost on each piece of a row: to straddling sectors, to being shorter than a cache line, and
+// to the rest of its row being read at another time.
+constexpr double kStraddleBytes = 21;
+constexpr double kShortPieceBytes = 8.2;
+constexpr double kLonePieceBytes = 10;
+
+// Instructions of one thread: to address a vector, and for each value in it.
+constexpr double kColumnsAddress = 7.6;
+constexpr double kPlanesAddress = 15;
+constexpr double kStridedAddress = 60;  // per loop
+constexpr double kValue = 3.6;
+constexpr double kEdgeValue = 43;    // all told, for an element outside the vectors
+constexpr double kNarrowRow = 60;    // to finish a row
+constexpr double kNarrowValue = 9;   // through shared memory
+constexpr double kApplySetup = 1e2;  // once for each thread
+constexpr double kAccumulateSetup = 2.6e2;
+constexpr double kPostedState = 50;  // for each state that goes through shared memory
+constexpr double kHidingThreads = 2.4e2;  // with this few threads on a unit, it issues at half speed
+
+constexpr double kImperfectOverlap = 0.26;  // the share of the lesser limits that still shows
+constexpr double kLastWave = 0.29;           // the share of a last, partial wave that runs alone
 
 // Equal blocks, of which `resident` run at a time.
 struct Blocks {
@@ -23,37 +49,53 @@ struct Blocks {
   double instructions;  // over all its threads
 };
 
-inline double seconds(const Blocks& blocks, const ckpy_device& device) {
-  const double bandwidth = device.bytes_per_second * kShareOfPeak;
+inline double issue_seconds(const TileFacts& facts, double blocks_on_unit, double instructions) {
+  return (blocks_on_unit + kHidingThreads / facts.block) * instructions * kInstruction;
+}
+
+inline double seconds(const TileFacts& facts, const Blocks& blocks) {
+  const int units = facts.device.units;
   const auto wave = [&](double count) {
-    const double per_unit = double(int64_t((count + device.units - 1) / device.units));
-    const double memory = larger(count, per_unit * device.units / kUnitShare) * blocks.bytes / bandwidth;
-    const double issue = per_unit * blocks.instructions * kThreadStep;
+    const double on_unit = double(int64_t((count + units - 1) / units));
+    const double memory = larger(count, on_unit * units / kUnitShare) * blocks.bytes /
+                          (facts.device.bytes_per_second * kReadShare);
+    const double issue = issue_seconds(facts, on_unit, blocks.instructions);
     const double latency = blocks.trips * kLatency;
-    // The limits overlap, but not perfectly.
     const double worst = larger(memory, larger(issue, latency));
-    return worst + 0.15 * (memory + issue + latency - worst);
+    return worst + kImperfectOverlap * (memory + issue + latency - worst);
   };
   const double full_waves = double(int64_t(blocks.count / blocks.resident));
   const double rest = blocks.count - full_waves * blocks.resident;
   const double last = rest > 0 ? wave(rest) : 0;
-  // Later waves do not start together, so the last is seldom alone for long.
-  if (full_waves >= 2) return wave(blocks.resident) * blocks.count / blocks.resident + 0.3 * last;
-  return full_waves * wave(blocks.resident) + last;
+  if (full_waves < 2) return full_waves * wave(blocks.resident) + last;
+  return wave(blocks.resident) * blocks.count / blocks.resident + kLastWave * last;
+}
+
+// For pieces of `bytes` that lie `pitch` apart. `alone`: their neighbours are read much later.
+inline double piece_efficiency(int64_t bytes, int64_t pitch, bool alone) {
+  if (bytes >= pitch) return 1;
+  return bytes / (bytes + ((bytes | pitch) % 32 != 0) * kStraddleBytes +
+                  (bytes < 128) * kShortPieceBytes + alone * kLonePieceBytes);
+}
+
+// What the second pass moves for one element, with writes at their higher price.
+inline double apply_bytes(const TileFacts& facts) {
+  return facts.work.apply_bytes + (kWriteCost - 1) * facts.work.gradient_item_bytes;
 }
 
 // Instructions that one thread spends on one vector in one pass.
 inline double vector_instructions(const TileFacts& facts) {
-  const double addressing = facts.spec.layout == Layout::kStrided  ? 60.0 * facts.work.nest.rank
-                            : facts.spec.layout == Layout::kPlanes ? 16
-                                                                   : 8;
-  return addressing + 2.5 * facts.spec.vector * facts.held_bytes / facts.work.item_bytes * 2;
+  const Layout layout = facts.spec.layout;
+  const double address = layout == Layout::kStrided  ? kStridedAddress * facts.work.nest.rank
+                         : layout == Layout::kPlanes ? kPlanesAddress
+                                                     : kColumnsAddress;
+  return address + kValue * facts.spec.vector * facts.held_bytes / facts.work.item_bytes;
 }
 
 // Instructions that a block spends setting out and merging its threads' states.
 inline double merge_instructions(const TileFacts& facts, const Tiling& tiling) {
-  const int states = facts.spec.layout == Layout::kColumns ? facts.spec.vector : 1;
-  return facts.block * (200.0 + 30 * states) + 30.0 * tiling.block_states;
+  const int stages = 1 + (tiling.pass.fold * tiling.pass.inner.value > 1);
+  return facts.block * kAccumulateSetup + kPostedState * tiling.block_states * stages;
 }
 
 }  // namespace ckpy::cost

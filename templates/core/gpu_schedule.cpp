@@ -32,12 +32,6 @@ void add_choice(const TileFacts& facts, Tilings& tilings, Tiling tiling) {
   }
 }
 
-// Memory moves in sectors of 32 bytes, and is at its best with a few hundred bytes in a row.
-double piece_efficiency(int64_t piece_bytes, int64_t pitch_bytes) {
-  const double wasted = (piece_bytes | pitch_bytes) % 32 == 0 ? 0 : 16;
-  return piece_bytes / (piece_bytes + wasted + (piece_bytes < 128 ? 24 : 6));
-}
-
 const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
   const Form& form = facts.work.args.form;
   const int vector = facts.spec.vector, item = facts.work.item_bytes;
@@ -76,9 +70,8 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
     pass.channels = Divisor::of(fold > 1 ? form.channels : INT32_MAX);
     lay_lattice(facts, tiling, int(channels * form.inner * fold / vector));
     tiling.row_elements = double(row * fold) / slabs;
-    if (slabs > 1 || form.outer_stride != row) {
-      tiling.efficiency = piece_efficiency(channels * form.inner * item, form.outer_stride * item);
-    }
+    tiling.piece_bytes = channels * form.inner * item;
+    tiling.pitch_bytes = form.outer_stride * item;
     add_choice(facts, tilings, tiling);
   }
   if (previous > 0) return nullptr;
@@ -114,10 +107,9 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   tiling.row_elements = double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / tiling.slabs;
   tiling.block_states = facts.block / smaller(tiling.lines, kWaveSize);
   pass.team_shift = team_shift_for(facts.block / pass.slab_channels, facts.spec.holds ? kWaveSize : tiling.lines / kWaveSize);
-  const int item = facts.work.item_bytes;
-  const int64_t step_bytes = smaller<int64_t>(form.inner, tiling.lines * vector) * item;
-  if (form.channels > 1) tiling.efficiency = piece_efficiency(step_bytes, form.inner * item);
-  tiling.efficiency /= 1 + 4.0 * edges / (form.inner + 1);  // edges go one at a time
+  tiling.piece_bytes = pass.slab_channels * form.inner * facts.work.item_bytes;
+  tiling.pitch_bytes = form.outer > 1 ? form.outer_stride * facts.work.item_bytes : 0;
+  tiling.edges = form.outer * edges * pass.slab_channels;
   add_choice(facts, tilings, tiling);
   return nullptr;
 }

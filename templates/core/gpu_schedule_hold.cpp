@@ -36,20 +36,22 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
   const double again = (1 - residence.held_share) * elements * facts.held_bytes;
   const double cached = smaller(again, cost::kCacheShare * cache_bytes);
-  const double once = elements * (facts.work.accumulate_bytes + facts.work.apply_bytes - facts.held_bytes);
-  const cost::Blocks round{
-      double(at_once * splits), double(resident),
-      (once + again - cached * (1 - cost::kCachedByte)) / tiling.efficiency,
-      double(tiles) * 2 / (kRingDepth + 1),
-      2.0 * steps * facts.block * cost::vector_instructions(facts)};
-  double pause = cost::kLatency + cost::merge_instructions(facts, tiling) * cost::kThreadStep;
+  const double once = elements * (facts.work.accumulate_bytes + cost::apply_bytes(facts) - facts.held_bytes);
+  const double efficiency = cost::piece_efficiency(tiling.piece_bytes * at_once, tiling.pitch_bytes, true) *
+                            cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
+  const cost::Blocks round{double(at_once * splits), double(resident),
+                           (once + again - cached * (1 - cost::kCachedByte)) / efficiency,
+                           double(tiles) * 2 / (kRingDepth + 1),
+                           2.0 * steps * facts.block * cost::vector_instructions(facts)};
+  const double on_unit = double(ceil_div<int64_t>(at_once * splits, device.units));
+  double pause = cost::issue_seconds(facts, on_unit, cost::merge_instructions(facts, tiling));
   if (splits > 1) {
-    pause += cost::kBarrier + cost::kPartialByte * pass.slab_channels * splits * facts.spec.state_bytes;
+    pause += cost::kBarrier + cost::kPartialByte * on_unit * pass.slab_channels * splits * facts.spec.state_bytes;
   }
-  // While one block of a unit pauses, the others keep memory busy.
-  const double pauses = 1 + double(rounds - 1) / facts.blocks_per_unit();
-  residence.seconds = cost::kLaunch + pauses * pause +
-                      cost::seconds(round, device) * (rounds + double(pass.slabs) / at_once) / 2;
+  // While one block of a unit pauses, another may keep memory busy.
+  const double later_pauses = (pause + cost::kRound) * (rounds - 1) / (splits > 1 ? 1 : on_unit);
+  residence.seconds = cost::kLaunch + pause + later_pauses +
+                      cost::seconds(facts, round) * (rounds + double(pass.slabs) / at_once) / 2;
   if (steps > kMaxSteps) residence.seconds = 0;
   return residence;
 }

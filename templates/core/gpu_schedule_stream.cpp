@@ -18,7 +18,7 @@ double resident_blocks(const TileFacts& facts, int64_t shared_bytes) {
 
 double merge_seconds(const TileFacts& facts, int64_t splits) {
   const double states = double(facts.work.args.channels) * splits;
-  return cost::kLaunch + cost::kLatency * (1 + splits / 256.0) +
+  return cost::kLaunch + cost::kLatency * splits / 256.0 +
          2 * states * facts.spec.state_bytes / facts.device.bytes_per_second;
 }
 
@@ -33,13 +33,14 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
     if (splits > kMaxBlocks / larger<int64_t>(tiling.slabs, facts.block)) continue;
     const int64_t steps = ceil_div(all_steps, splits);
     const double elements = double(tiling.pass.rows) / splits * tiling.row_elements;
+    const double edges = double(tiling.edges) / splits;
     const cost::Blocks blocks{
-        double(tiling.pass.slabs) * splits, resident,
-        elements * facts.work.accumulate_bytes / tiling.efficiency,
-        double(ceil_div<int64_t>(steps, facts.loads)) + 0.5 + tiling.pass.ragged,
-        double(steps) * facts.block * cost::vector_instructions(facts) +
+        double(tiling.slabs) * splits, resident,
+        elements * facts.work.accumulate_bytes / cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false),
+        double(ceil_div<int64_t>(steps, facts.loads)) + (edges > 0) + edges / facts.block,
+        double(steps) * facts.block * cost::vector_instructions(facts) + edges * cost::kEdgeValue +
             cost::merge_instructions(facts, tiling)};
-    const double seconds = cost::kLaunch + cost::seconds(blocks, facts.device) +
+    const double seconds = cost::kLaunch + cost::seconds(facts, blocks) +
                            (splits > 1 ? merge_seconds(facts, splits) : 0);
     if (best.seconds > 0 && seconds >= best.seconds) continue;
     best = {tiling.pass, seconds};
@@ -63,7 +64,7 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
     pass.groups = Divisor::of(tiling.slabs);
     blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
     pass.shared_bytes = pass.slab_channels * spec.coefficient_bytes;
-    efficiency = tiling.efficiency;
+    efficiency = cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
   } else if (spec.layout == Layout::kPlanes) {
     const int64_t piece = facts.block * facts.loads * spec.vector;
     pass.inner = Divisor::of(smaller(work.args.form.inner, piece));
@@ -79,12 +80,10 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
 
   pass.blocks = int32_t(blocks);
   const double cached = smaller(work.elements * work.accumulate_bytes, cost::kCacheShare * facts.device.cache_bytes);
-  const double bytes = work.elements * work.apply_bytes - cached * (1 - cost::kCachedByte);
-  priced.seconds = cost::kLaunch +
-                   cost::seconds({double(blocks), resident_blocks(facts, pass.shared_bytes),
-                                  bytes / blocks / efficiency, 0.5 + double(steps) / facts.loads,
-                                  facts.block * (steps * instructions + 100)},
-                                 facts.device);
+  const double bytes = work.elements * cost::apply_bytes(facts) - cached * (1 - cost::kCachedByte);
+  const cost::Blocks all{double(blocks), resident_blocks(facts, pass.shared_bytes), bytes / blocks / efficiency,
+                         double(steps) / facts.loads, facts.block * (steps * instructions + cost::kApplySetup)};
+  priced.seconds = cost::kLaunch + cost::seconds(facts, all);
   return priced;
 }
 
@@ -157,10 +156,9 @@ Schedule schedule_narrow(const TileFacts& facts) {
     return refused("the device has too little shared memory");
   }
   pass.blocks = int32_t(blocks);
-  schedule.seconds = cost::kLaunch + cost::seconds({double(blocks), resident_blocks(facts, pass.shared_bytes),
-                                                    double(work.bytes_moved) / blocks, 1.5,
-                                                    pass.slab_channels * (60 + 9.0 * form.inner)},
-                                                   facts.device);
+  const cost::Blocks all{double(blocks), resident_blocks(facts, pass.shared_bytes), double(work.bytes_moved) / blocks, 1,
+                         pass.slab_channels * (cost::kNarrowRow + cost::kNarrowValue * form.inner)};
+  schedule.seconds = cost::kLaunch + cost::seconds(facts, all);
   schedule.explanation.add("1 launch of %d blocks of %d rows", pass.blocks, pass.slab_channels);
   return schedule;
 }

@@ -17,7 +17,8 @@ struct Tiling {
   int64_t slabs = 0;
   int lines = 0;             // rows that a block takes in one step
   double row_elements = 0;   // in a row of a slab, on average
-  double efficiency = 1;     // of memory, where a slab is short pieces of longer rows
+  int64_t piece_bytes = 0, pitch_bytes = 0;  // of a slab's contiguous pieces; 0 if it is one
+  int64_t edges = 0;         // elements of a slab that lie outside its vectors
   int scratch_bytes = 0;     // shared memory besides the ring
   int block_states = 0;      // states that meet in shared memory
 };
