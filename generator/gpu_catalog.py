@@ -28,9 +28,9 @@ def gpu_tiles(kernel: Kernel, target: Target) -> Iterator[Tile]:
 def _reductions(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
     tuned = shapes.kernel.tuned
     yield shapes.columns(256, lanes=64, loads=8 if tuned else 2, per_unit=2)
-    yield shapes.planes(256, loads=8 if tuned else 2, per_unit=4)
+    yield shapes.planes(256, loads=8 if tuned else 2, per_unit=3)
     if tuned:
-        yield shapes.planes(256, lanes=target.wave_size, loads=8, per_unit=4)
+        yield shapes.planes(256, lanes=target.wave_size, loads=8, per_unit=3)
         yield shapes.planes(256, lanes=8, loads=4, per_unit=4)
         yield shapes.narrow(256, loads=8, per_unit=4)
         yield shapes.columns(256, lanes=128, loads=16, per_unit=4, vector=1)
