@@ -168,7 +168,8 @@ struct PlanesWalk : Rows {
   // The elements of a plane that come before its first aligned vector.
   CKPY_DEVICE int head(int64_t plane) const {
     if (!kMayBeRagged) return 0;
-    const uint32_t origin = uint32_t(reinterpret_cast<uintptr_t>(args.data[CKPY_X]) / sizeof(X));
+    // No load is wider than 16 bytes, so that is all the alignment that a vector needs.
+    const uint32_t origin = uint32_t(reinterpret_cast<uintptr_t>(args.data[CKPY_X])) % 16 / sizeof(X);
     return (0 - origin - uint32_t(start + plane * args.form.outer_stride)) % kVector;
   }
 
