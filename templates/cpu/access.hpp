@@ -34,21 +34,20 @@ struct Access {
     store<T>(address(slot), values, count);
   }
 
-  // Asks early for the slots from `begin` to `end`, some rows and columns further on.
-  CKPY_INLINE void prefetch(Slot begin, Slot end, int64_t rows, int64_t columns) const {
+  // Asks early for the slots from `begin` to `end`, some columns further on.
+  CKPY_INLINE void prefetch(Slot begin, Slot end, int64_t columns) const {
     CKPY_UNROLL
     for (int slot = begin; slot < end; ++slot) {
       const int64_t item_bytes = Op::kTensors[slot].item_bytes;
       if (item_bytes == 0) continue;
-      cpu::prefetch(block.data[slot],
-                    (row + rows) * block.pitch[slot] + (column + columns) * item_bytes);
+      cpu::prefetch(block.data[slot], row * block.pitch[slot] + (column + columns) * item_bytes);
     }
   }
 
-  CKPY_INLINE void prefetch_inputs() const { prefetch(kInput, kOutput, 0, kLead<Op>); }
+  CKPY_INLINE void prefetch_inputs() const { prefetch(kInput, kOutput, kLead<Op>); }
 
   // Less far, since an output's next page is often not mapped yet, and asking for it is slow.
-  CKPY_INLINE void prefetch_outputs() const { prefetch(kOutput, kSlotCount, 0, kLead<Op> / 4); }
+  CKPY_INLINE void prefetch_outputs() const { prefetch(kOutput, kSlotCount, kLead<Op> / 4); }
 
   CKPY_INLINE uint32_t read_mask() const {
     const int64_t bit = block.bit + row * block.bit_pitch + column;

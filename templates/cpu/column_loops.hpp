@@ -14,20 +14,36 @@ CKPY_INLINE void for_each_tile(const Block& block, int64_t height, Slot end, Vis
   const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
   const int64_t lead = round_up<int64_t>(uint32_t(kLead<Op>) / uint32_t(height), kLanes<V>);
   const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;
-  for (int64_t top = 0; top < block.rows; top += height) {
-    const int64_t bottom = smaller(top + height, block.rows);
-    for_each_vector<V>(block.columns, [&](int64_t column, auto count) CKPY_LAMBDA {
-      const bool wraps = column + lead_columns >= width;
-      const int64_t down = (lead_tiles + wraps) * height, along = lead_columns - wraps * width;
-      visit(top, column, count, [&](auto take) CKPY_LAMBDA {
-        int64_t row = top;
-        do {
-          const auto at = access<Op>(block, row, column, count);
-          at.prefetch(kInput, end, down, along);
-          take(at);
-        } while (++row < bottom);
-      });
+  // In bytes: one distance for the tiles near a row's end, whose lead wraps, and one for the rest.
+  using Distances = Fields<int64_t, kSlotCount>;
+  const auto distances = [&](int64_t tiles, int64_t columns) CKPY_LAMBDA {
+    return Distances::from([&](int slot) CKPY_LAMBDA {
+      return tiles * height * block.pitch[slot] + columns * Op::kTensors[slot].item_bytes;
     });
+  };
+  const Distances straight = distances(lead_tiles, lead_columns);
+  const Distances wrapped = distances(lead_tiles + 1, lead_columns - width);
+
+  Block first = block;
+  for (int64_t top = 0; top < block.rows; top += height, first.move(Op::kTensors, height, 0)) {
+    const int64_t rows = smaller(height, block.rows - top);
+    Distances ahead = straight;
+    const auto tile = [&](int64_t column, auto count) CKPY_LAMBDA {
+      if (__builtin_expect(column == width - lead_columns, false)) ahead = wrapped;
+      visit(top, column, count, [&](auto take) CKPY_LAMBDA {
+        Block line = first;
+        line.move(Op::kTensors, 0, column);
+        int64_t left = rows;
+        do {
+          ahead.for_each([&](int64_t bytes, int slot) CKPY_LAMBDA {
+            if (slot < end && Op::kTensors[slot].item_bytes != 0) prefetch(line.data[slot], bytes);
+          });
+          take(access<Op>(line, 0, 0, count));
+          line.move(Op::kTensors, 1, 0);
+        } while (--left != 0);
+      });
+    };
+    for_each_vector<V>(block.columns, tile);
   }
 }
 

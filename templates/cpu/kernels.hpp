@@ -12,9 +12,13 @@ namespace ckpy::cpu {
 // The most values that a lane adds up before they move to a state, which is in double.
 inline constexpr int64_t kRunLength = 256;
 
-// The address may lie outside the array.
+// Unlike pointer arithmetic, this may leave the array.
+CKPY_INLINE char* displaced(const char* base, int64_t bytes) {
+  return reinterpret_cast<char*>(uintptr_t(base) + uintptr_t(bytes));
+}
+
 CKPY_INLINE void prefetch(const char* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + uintptr_t(bytes)));
+  __builtin_prefetch(displaced(base, bytes));
 }
 
 // An operation has up to four tensors shaped like x.
@@ -39,13 +43,13 @@ struct Block {
   int64_t bit, bit_pitch;
   int64_t rows, columns;
 
-  // Moves the first element.
+  // Moves the first element. Only the second output stays null: the loops never test the others.
   CKPY_INLINE void move(const Tensor* tensors, int64_t down, int64_t along) {
     CKPY_UNROLL
     for (int slot = 0; slot < kSlotCount; ++slot) {
       const int64_t item_bytes = tensors[slot].item_bytes;
-      if (item_bytes == 0 || (slot >= kOutput && data[slot] == nullptr)) continue;
-      data[slot] += down * pitch[slot] + along * item_bytes;
+      if (item_bytes == 0 || (slot == kSecondOutput && data[slot] == nullptr)) continue;
+      data[slot] = displaced(data[slot], down * pitch[slot] + along * item_bytes);
     }
     bit += down * bit_pitch + along;
   }
