@@ -1,6 +1,6 @@
 """`batch_norm`, and the path from a layer to its launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from . import _library
 from ._checks import AnyActivation, check_call, check_eps
 from ._collectives import gather
 from ._gradients import gradients
-from ._kernels import kernels_for
+from ._kernels import Kernels, kernels_for
 from ._library import Operators, is_traced, refuse_forward_mode
 
 
@@ -139,10 +139,9 @@ class CkPyBatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[Any, ...],
+        call: tuple[Kernels, Sequence[Tensor], float, float, Tensor | None, str | None],
     ) -> Tensor:
         kernels, running, momentum, eps, partials, group = call
-        y: Tensor
         y, statistics, mask = kernels.forward(
             x, weight, bias, residual, running, momentum, eps, True, partials
         )

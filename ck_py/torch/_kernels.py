@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 
 from .._activation import activation_of
-from .._arrays.pytorch import current_stream, device_of
+from .._arrays.pytorch import HUGE_PAGES_FROM, current_stream, device_of, with_huge_pages
 from .._native import NativePlan, PlanCache, host_setting, plan_for
 from ._checks import AnyActivation, TensorMismatch, check_call, mode_of, sum_dtype
 from ._problems import Problems
@@ -76,7 +76,9 @@ class Kernels:
         self._channels = x.shape[1] if x.dim() > 1 else 0
         self._sum_dtype = sum_dtype(x.dtype)
         self._row_bytes = self._channels * self._sum_dtype.itemsize
-        self._allocate = _allocator(x.device)
+        self._allocate = self._allocate_full = allocate = _allocator(x.device)
+        if self._gpu is None and x.nbytes >= HUGE_PAGES_FROM:
+            self._allocate_full = lambda *layout: with_huge_pages(allocate(*layout))
         self._full = (tuple(x.shape), self._strides, x.dtype)
         self._mask = (((x.numel() + 7) // 8,), (1,), torch.uint8)
         weight, bias = per_channel["scale"], per_channel["bias"]
@@ -101,7 +103,7 @@ class Kernels:
         """Gives y, the statistics and the mask. `running` is previous, then next, statistics."""
         if x.stride() != self._strides or x.data_ptr() & 15:
             x = self._dense(x)
-        y = self._allocate(*self._full)
+        y = self._allocate_full(*self._full)
         addresses = [x.data_ptr(), y.data_ptr()]
         if weight is not None:
             addresses.append(weight.data_ptr())
@@ -163,10 +165,10 @@ class Kernels:
             addresses += (totals.data_ptr(), totals.data_ptr() + row, start + 2 * row)
         dx = dweight = dbias = dresidual = None
         if wants_dx:
-            dx = self._allocate(*self._full)
+            dx = self._allocate_full(*self._full)
             addresses.append(dx.data_ptr())
             if mask is not None:
-                dresidual = self._allocate(*self._full)
+                dresidual = self._allocate_full(*self._full)
                 addresses.append(dresidual.data_ptr())
         if wants_sums:
             if weight is not None:
@@ -206,7 +208,7 @@ class Kernels:
             )
         ):
             return tensor
-        return self._allocate(*self._full).copy_(tensor)
+        return self._allocate_full(*self._full).copy_(tensor)
 
     def _run(
         self, key: tuple[Any, ...], addresses: list[int], scalars: tuple[float, ...] = ()

@@ -78,18 +78,19 @@ class KernelBatchNorm(_BatchNorm):
         )
 
 
-def _forward_with_residual(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
+def _forward_with_residual(
+    self: KernelBatchNorm, input: Tensor, residual: Tensor | None = None
+) -> Tensor:
     """Gives `activation(batchnorm(input) + residual)`."""
-    y: Tensor
     if isinstance(input, Tensor):
-        y = self._ck_py_normalize(input, self._ck_py_activation, residual)
-    elif isinstance(input, torch.fx.Proxy):  # stay one node, as PyTorch's own layers do
-        tracer = input.tracer
-        arguments = (input,) if residual is None else (input, residual)
-        y = tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
-    else:
+        return self._ck_py_normalize(input, self._ck_py_activation, residual)
+    if not isinstance(input, torch.fx.Proxy):
         raise ArgumentError(f"input is of type {type(input).__name__}; use a torch.Tensor")
-    return y
+    # Stay one node, as PyTorch's own layers do.
+    arguments = (input,) if residual is None else (input, residual)
+    return input.tracer.create_proxy(
+        "call_module", input.tracer.path_of_module(self), arguments, {}
+    )
 
 
 class Layer(KernelBatchNorm):
