@@ -7,7 +7,7 @@ from .kernel import Kernel
 
 
 def cpu_tiles(kernel: Kernel) -> Iterator[CpuTile]:
-    # Eight rows of backward's three tensors would overflow a set of the first-level cache.
+    # Eight rows of both of backward's inputs would overflow a set of the first-level cache.
     rows = 4 if kernel.operation == "batchnorm_bwd" else 8
     # Tiles that differ only in residency share their machine code, and the strided tile shares
     # that of the others, so a module compiles each loop once.

@@ -11,6 +11,10 @@ inline constexpr int64_t kLeadBytes = 2048;
 template <class Op>
 inline constexpr int64_t kLead = kLeadBytes / Op::kTensors[kInput].item_bytes;
 
+// Less far, since an output's next page is often not mapped yet, and asking for it is slow.
+template <class Op>
+inline constexpr int64_t kOutputLead = kLead<Op> / 4;
+
 template <class Op, class Count>
 struct Access {
   using V = typename Op::V;
@@ -46,8 +50,7 @@ struct Access {
 
   CKPY_INLINE void prefetch_inputs() const { prefetch(kInput, kOutput, kLead<Op>); }
 
-  // Less far, since an output's next page is often not mapped yet, and asking for it is slow.
-  CKPY_INLINE void prefetch_outputs() const { prefetch(kOutput, kSlotCount, kLead<Op> / 4); }
+  CKPY_INLINE void prefetch_outputs() const { prefetch(kOutput, kSlotCount, kOutputLead<Op>); }
 
   CKPY_INLINE uint32_t read_mask() const {
     const int64_t bit = block.bit + row * block.bit_pitch + column;

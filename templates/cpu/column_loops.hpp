@@ -5,38 +5,38 @@
 
 namespace ckpy::cpu {
 
-// A tile is some rows of one vector, over which its run or its coefficients stay in registers.
-// Calls `visit(top, column, count, each_row)` for each tile, row-major, where `each_row(take)`
-// calls `take(access)` down the tile and prefetches the slots before `end` for a later one.
-template <class Op, class Visit>
-CKPY_INLINE void for_each_tile(const Block& block, int64_t height, Slot end, Visit visit) {
+// A tile is some rows of one vector, over which its run stays in registers. Calls
+// `visit(top, column, each_row)` for each tile, row-major, where `each_row(take)` calls
+// `take(access)` down the tile and prefetches a later one.
+template <class Op, int kRows, class Visit>
+CKPY_INLINE void for_each_tile(const Block& block, Visit visit) {
   using V = typename Op::V;
   const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
-  const int64_t lead = round_up<int64_t>(uint32_t(kLead<Op>) / uint32_t(height), kLanes<V>);
+  const int64_t lead = round_up<int64_t>(kLead<Op> / kRows, kLanes<V>);
   const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;
   // In bytes: one distance for the tiles near a row's end, whose lead wraps, and one for the rest.
-  using Distances = Fields<int64_t, kSlotCount>;
+  using Distances = Fields<int64_t, kOutput>;
   const auto distances = [&](int64_t tiles, int64_t columns) CKPY_LAMBDA {
     return Distances::from([&](int slot) CKPY_LAMBDA {
-      return tiles * height * block.pitch[slot] + columns * Op::kTensors[slot].item_bytes;
+      return tiles * kRows * block.pitch[slot] + columns * Op::kTensors[slot].item_bytes;
     });
   };
   const Distances straight = distances(lead_tiles, lead_columns);
   const Distances wrapped = distances(lead_tiles + 1, lead_columns - width);
 
   Block first = block;
-  for (int64_t top = 0; top < block.rows; top += height, first.move(Op::kTensors, height, 0)) {
-    const int64_t rows = smaller(height, block.rows - top);
+  for (int64_t top = 0; top < block.rows; top += kRows, first.move(Op::kTensors, kRows, 0)) {
+    const int64_t rows = smaller<int64_t>(kRows, block.rows - top);
     Distances ahead = straight;
     const auto tile = [&](int64_t column, auto count) CKPY_LAMBDA {
       if (__builtin_expect(column == width - lead_columns, false)) ahead = wrapped;
-      visit(top, column, count, [&](auto take) CKPY_LAMBDA {
+      visit(top, column, [&](auto take) CKPY_LAMBDA {
         Block line = first;
         line.move(Op::kTensors, 0, column);
         int64_t left = rows;
         do {
           ahead.for_each([&](int64_t bytes, int slot) CKPY_LAMBDA {
-            if (slot < end && Op::kTensors[slot].item_bytes != 0) prefetch(line.data[slot], bytes);
+            if (Op::kTensors[slot].item_bytes != 0) prefetch(line.data[slot], bytes);
           });
           take(access<Op>(line, 0, 0, count));
           line.move(Op::kTensors, 1, 0);
@@ -89,7 +89,7 @@ CKPY_OUT_OF_LINE void add_columns(const Args& args, const Block& rows, ColumnMap
   const Op op(args);
   const Block block = rows;  // a copy, which no store can change
   open_columns(op, block, map, states, runs);
-  const auto add = [&](int64_t top, int64_t column, auto, auto each_row) CKPY_LAMBDA {
+  const auto add = [&](int64_t top, int64_t column, auto each_row) CKPY_LAMBDA {
     auto& kept = runs[uint64_t(column) / kLanes<V>];
     // A tile adds up on its own, so that few additions round at the size of the whole run.
     auto run = Op::Run::from([&](int k) CKPY_LAMBDA { return k < Op::kFirstSum ? kept[k] : V{}; });
@@ -103,7 +103,7 @@ CKPY_OUT_OF_LINE void add_columns(const Args& args, const Block& rows, ColumnMap
       if (Op::kFirstSum == Op::Run::kSize) kept[k] = field;
     });
   };
-  for_each_tile<Op>(block, kRows, kOutput, add);
+  for_each_tile<Op, kRows>(block, add);
 }
 
 template <class Op, int kRows>
@@ -135,27 +135,32 @@ void reduce_columns(const Args& args, const Block& block, int64_t channel) {
   write_runs<Op>(args, runs, channel, block.columns);
 }
 
-template <class Op, int kRows>
-void apply_columns(const Args& args, const Block& rows, Table table, int64_t entry) {
+// In memory order: that moves data faster than tiles do, and the mask needs it.
+template <class Op>
+void apply_columns(const Args& args, const Block& block, Table table, int64_t entry) {
   using V = typename Op::V;
   const Op op(args);
-  const Block block = rows;
-  const auto write = [&](int64_t, int64_t column, auto count, auto each_row) CKPY_LAMBDA {
-    const auto coefficients = Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
-      return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
+  Block line = block;  // a copy, which no store can change
+  const bool has_gaps = line.rows > 1 && line.bit_pitch > line.columns;
+  const int64_t input_lead = has_gaps ? line.bit_pitch : kLead<Op>;
+  const int64_t output_lead = has_gaps ? line.bit_pitch : kOutputLead<Op>;
+  for (int64_t row = 0; row < line.rows; ++row, line.move(Op::kTensors, 1, 0)) {
+    for_each_vector<V>(line.columns, [&](int64_t column, auto count) CKPY_LAMBDA {
+      const auto at = access<Op>(line, 0, column, count);
+      at.prefetch(kInput, kOutput, input_lead);
+      at.prefetch(kOutput, kSlotCount, output_lead);
+      op.apply(at, Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
+                 return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
+               }));
     });
-    each_row([&](const auto& at) CKPY_LAMBDA { op.apply(at, coefficients); });
-  };
-  // Rows that share a byte of the mask must be written in order.
-  const bool in_order = Op::kWritesMask && block.mask && (block.bit | block.bit_pitch) % 8 != 0;
-  for_each_tile<Op>(block, in_order ? 1 : kRows, kSlotCount, write);
+  }
 }
 
 template <class Op, int kRows>
 constexpr void add_column_loops(Kernels& kernels) {
   if constexpr (Op::kAccumulates) kernels.accumulate_columns = accumulate_columns<Op, kRows>;
   if constexpr (Op::kApplies) {
-    kernels.apply_columns = apply_columns<Op, kRows>;
+    kernels.apply_columns = apply_columns<Op>;
   } else {
     kernels.reduce_columns = reduce_columns<Op, kRows>;
   }
