@@ -32,6 +32,7 @@ def _reductions(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
     if tuned:
         yield shapes.planes(256, lanes=target.wave_size, loads=8, per_unit=3)
         yield shapes.planes(256, lanes=8, loads=4, per_unit=4)
+        yield shapes.columns(128, lanes=128, loads=8, per_unit=4)
         yield shapes.narrow(256, loads=8, per_unit=4)
         yield shapes.columns(256, lanes=128, loads=16, per_unit=4, vector=1)
 
@@ -49,17 +50,20 @@ def _resident(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
         yield shapes.columns(256, lanes=16, loads=shapes.loads(64), per_unit=1, hold=True)
         yield shapes.planes(256, loads=shapes.loads(64), per_unit=1, hold=True)
         return
-    yield shapes.columns(256, lanes=64, loads=shapes.loads(128), per_unit=1, hold=True)
+    # One block a unit holds the most; two overlap their pauses where there are many small slabs.
+    yield shapes.columns(256, lanes=64, loads=shapes.loads(64), per_unit=1, hold=True)
     yield shapes.columns(256, lanes=64, loads=shapes.loads(64), per_unit=2, hold=True)
     yield shapes.planes(512, loads=shapes.loads(64), per_unit=1, hold=True)
     yield shapes.planes(256, loads=shapes.loads(64), per_unit=2, hold=True)
+    if not shapes.kernel.writes_mask:  # small batches, and planes such as 14 x 14
+        yield shapes.planes(128, loads=2, per_unit=6, vector=4, hold=True)
 
 
 def _one_pass(shapes: "_Shapes") -> Iterator[Tile]:
     loads = shapes.loads(64 if shapes.kernel.tuned else 16)
-    yield shapes.planes(256, loads=loads, per_unit=4)
+    yield shapes.planes(256, loads=max(1, loads // 2), per_unit=5)
     if shapes.kernel.operation == "batchnorm_infer":
-        yield shapes.columns(256, lanes=64, loads=loads, per_unit=3)
+        yield shapes.columns(128, lanes=64, loads=loads, per_unit=5)
         if shapes.kernel.tuned and not shapes.kernel.writes_mask:
             yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
 
@@ -85,7 +89,14 @@ class _Shapes:
         return max(1, thread_bytes // (self.vector * self.kernel.held_item_bytes))
 
     def columns(
-        self, block: int, *, lanes: int, loads: int, per_unit: int, vector: int = 0, hold: bool = False
+        self,
+        block: int,
+        *,
+        lanes: int,
+        loads: int,
+        per_unit: int,
+        vector: int = 0,
+        hold: bool = False,
     ) -> Tile:
         vector = vector or min(self.vector, 8)  # a thread keeps a state for each element
         return Tile(
@@ -99,15 +110,22 @@ class _Shapes:
         )
 
     def planes(
-        self, block: int, *, loads: int, per_unit: int, lanes: int = 0, hold: bool = False
+        self,
+        block: int,
+        *,
+        loads: int,
+        per_unit: int,
+        lanes: int = 0,
+        vector: int = 0,
+        hold: bool = False,
     ) -> Tile:
-        lanes = lanes or block
+        lanes, vector = lanes or block, vector or self.vector
         return Tile(
             layout="planes",
             block=block,
             threads=(lanes, block // lanes),
-            per_thread=(loads * self.vector, 1),
-            vector=self.vector,
+            per_thread=(loads * vector, 1),
+            vector=vector,
             residency="hold" if hold else "stream",
             blocks_per_unit=per_unit,
         )

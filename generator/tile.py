@@ -29,7 +29,8 @@ class Tile:
     `layout` is the family: `columns` where the kept axis is contiguous (NHWC, and tiny planes),
     `planes` where a reduced one is (NCHW, rows), `narrow` for short rows, `strided` for anything.
     `threads` is the block's thread cluster. In `columns` and `strided` its kept side is the widest
-    slab: where a slab is narrower, the spare threads take further rows.
+    slab: where a slab is narrower, the spare threads take further rows. A reduction in `columns`
+    with one thread along the reduced axes gives each thread whole columns.
     `per_thread` is the elements that a thread loads before it uses the first, `vector` at a time.
     `residency` is `hold`, one launch that keeps data on chip between the passes, or `stream`, a
     launch for each pass. `blocks_per_unit` blocks divide a compute unit's registers and memory.

@@ -50,7 +50,8 @@ struct Sum {
   using Run = T;
   bool absolute;
 
-  CKPY_INLINE explicit Sum(const Args& args) : absolute(args.option[CKPY_REDUCTION] == CKPY_NORM1) {}
+  CKPY_INLINE explicit Sum(const Args& args)
+      : absolute(args.option[CKPY_REDUCTION] == CKPY_NORM1) {}
   CKPY_INLINE static State empty() { return 0; }
   CKPY_INLINE State merge(State a, State b) const { return a + b; }
   template <class Count>

@@ -97,7 +97,7 @@ CKPY_INLINE int64_t divide(int64_t value, int64_t by) {
   return ((value | by) >> 32) == 0 ? int64_t(uint32_t(value) / uint32_t(by)) : value / by;
 }
 
-#define CKPY_UNARY_MATH(name)                                      \
+#define CKPY_UNARY_MATH(name)                                       \
   CKPY_INLINE float name(float x) { return CKPY_MATH(name##f)(x); } \
   CKPY_INLINE double name(double x) { return CKPY_MATH(name)(x); }
 CKPY_UNARY_MATH(sqrt)

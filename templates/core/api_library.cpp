@@ -12,10 +12,10 @@ const char* ckpy_target(void) { return kTarget; }
 const char* ckpy_last_error(void) { return last_error.c_str(); }
 
 const char* ckpy_status_name(ckpy_status status) {
-  static const char* const names[] = {
-      "success", "invalid_argument", "unknown_instance", "instance_refused", "workspace_too_small",
-      "buffer_missing", "buffer_mismatch", "module_missing", "build_failed", "device_error",
-      "out_of_memory", "internal_error"};
+  static const char* const names[] = {"success",          "invalid_argument",    "unknown_instance",
+                                      "instance_refused", "workspace_too_small", "buffer_missing",
+                                      "buffer_mismatch",  "module_missing",      "build_failed",
+                                      "device_error",     "out_of_memory",       "internal_error"};
   return status >= CKPY_SUCCESS && status <= CKPY_INTERNAL_ERROR ? names[status] : "unknown";
 }
 

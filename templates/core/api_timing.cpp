@@ -75,7 +75,8 @@ double benchmark(const ckpy_plan& plan) {
     for (ckpy_role role = 0; role < CKPY_ROLE_COUNT; ++role) {
       buffers[role] = data.data() + index % sets * set_bytes + offsets[role];
     }
-    plan.run({buffers, CKPY_ROLE_COUNT, nullptr, 0, workspace.data(), plan.workspace_size, nullptr});
+    plan.run(
+        {buffers, CKPY_ROLE_COUNT, nullptr, 0, workspace.data(), plan.workspace_size, nullptr});
   };
   const int runs = on_host() ? sets : larger(sets, 4);  // a GPU's timer costs microseconds
   const double warm_up = time_runs(plan, nullptr, runs, run);

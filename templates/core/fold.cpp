@@ -26,7 +26,8 @@ const char* fusion_of(const ckpy_problem& problem) {
 
 void choose_kernel(const ckpy_problem& problem, Work& work) {
   static const char* const families[] = {"batchnorm_fwd", "batchnorm_bwd", "batchnorm_infer",
-                                         "reduce", "reduce", "l1_bwd", "checksum"};
+                                         "reduce",        "reduce",        "l1_bwd",
+                                         "checksum"};
   const bool frozen =
       problem.operation == CKPY_BATCHNORM_FORWARD && problem.options[CKPY_USE_GLOBAL_STATS];
   work.operation = frozen ? CKPY_BATCHNORM_INFER : problem.operation;
@@ -147,9 +148,12 @@ const char* find_form(const ckpy_problem& problem, Work& work) {
   // Takes the loops from the inside out.
   int depth = work.nest.rank;
   const auto take = [&](bool kept) {
-    return depth > 0 && work.nest.loops[depth - 1].kept == kept ? &work.nest.loops[--depth] : nullptr;
+    return depth > 0 && work.nest.loops[depth - 1].kept == kept ? &work.nest.loops[--depth]
+                                                                : nullptr;
   };
-  const auto stride = [&](const Nest::Loop* loop) { return loop->stride[CKPY_X] / work.item_bytes; };
+  const auto stride = [&](const Nest::Loop* loop) {
+    return loop->stride[CKPY_X] / work.item_bytes;
+  };
   const Nest::Loop *inner = take(false), *channels = take(true), *outer = take(false);
   const Nest::Loop* batches = inner || work.applies ? nullptr : take(true);
   if (depth > 0) return "the axes do not fold to (outer, channels, inner)";

@@ -1,4 +1,4 @@
-// What things cost on a GPU. The constants are a least-squares fit to timings on an H200.
+// What things cost on a GPU. The constants are a least-squares fit to timings on an H100.
 #pragma once
 
 #include "core/gpu_tiling.hpp"
@@ -6,40 +6,43 @@
 namespace ckpy::cost {
 
 // Seconds.
-constexpr double kLaunch = 3.7e-6;
-constexpr double kLatency = 3.5e-7;      // of one trip to memory
-constexpr double kBarrier = 1.4e-6;        // blocks publish, meet and read back
-constexpr double kRound = 1.5e-6;          // a resident block drains and starts on its next slab
-constexpr double kPartialByte = 4.6e-11;   // a block reads one byte of partial states
-constexpr double kInstruction = 4.4e-12; // a unit issues one instruction for one thread
+constexpr double kLaunch = 2.1e-6;
+constexpr double kLatency = 5.6e-7;       // of one trip to memory
+constexpr double kBarrier = 1.7e-6;       // blocks publish, meet and read back
+constexpr double kRound = 3.3e-7;         // a resident block drains and starts on its next slab
+constexpr double kPartialByte = 5.6e-11;  // a block reads one byte of partial states
+constexpr double kInstruction = 3.6e-12;  // a unit issues one instruction for one thread
 
 // Memory.
-constexpr double kReadShare = 0.92;   // of the rated speed, that reading reaches
-constexpr double kWriteCost = 1;    // a byte written, against one read
-constexpr double kUnitShare = 1.6;    // a unit alone can pull this many times its even share
+constexpr double kReadShare = 0.93;   // of the rated speed, that reading reaches
+constexpr double kWriteCost = 1;      // a byte written, against one read
+constexpr double kUnitShare = 1.9;    // a unit alone can pull this many times its even share
 constexpr double kCacheShare = 0.34;  // of the last cache, that survives from pass to pass
-constexpr double kCachedByte = 0.13;   // a byte from that cache, against one from memory
+constexpr double kCachedByte = 0.39;  // a byte from that cache, against one from memory
+constexpr double kReturnByte = 1.1;   // a byte that a resident block goes back for
 // Bytes lost on each piece of a row: to straddling sectors, to being shorter than a cache line, and
 // to the rest of its row being read at another time.
-constexpr double kStraddleBytes = 21;
-constexpr double kShortPieceBytes = 8.2;
-constexpr double kLonePieceBytes = 10;
+constexpr double kStraddleBytes = 27;
+constexpr double kShortPieceBytes = 5.8;
+constexpr double kLonePieceBytes = 5.4;
 
 // Instructions of one thread: to address a vector, and for each value in it.
-constexpr double kColumnsAddress = 7.6;
-constexpr double kPlanesAddress = 15;
-constexpr double kStridedAddress = 60;  // per loop
-constexpr double kValue = 3.6;
-constexpr double kEdgeValue = 43;    // all told, for an element outside the vectors
-constexpr double kNarrowRow = 60;    // to finish a row
-constexpr double kNarrowValue = 9;   // through shared memory
-constexpr double kApplySetup = 1e2;  // once for each thread
-constexpr double kAccumulateSetup = 2.6e2;
-constexpr double kPostedState = 50;  // for each state that goes through shared memory
-constexpr double kHidingThreads = 2.4e2;  // with this few threads on a unit, it issues at half speed
+constexpr double kColumnsAddress = 15;
+constexpr double kPlanesAddress = 10;
+constexpr double kStridedAddress = 14;  // per loop
+constexpr double kValue = 3;
+constexpr double kEdgeValue = 34;      // all told, for an element outside the vectors
+constexpr double kOutput = 34;         // to finish an output
+constexpr double kNarrowValue = 24;    // through shared memory
+constexpr double kApplySetup = 2.1e2;  // once for each thread
+constexpr double kApplyColumn = 60;    // for each word of a slab's coefficients
+constexpr double kAccumulateSetup = 2.9e2;
+constexpr double kPostedState = 26;  // for each state that goes through shared memory
+constexpr double kHidingThreads =
+    4.6e2;  // with this few threads on a unit, it issues at half speed
 
-constexpr double kImperfectOverlap = 0.26;  // the share of the lesser limits that still shows
-constexpr double kLastWave = 0.29;           // the share of a last, partial wave that runs alone
+constexpr double kImperfectOverlap = 0.11;  // the share of the lesser limits that still shows
+constexpr double kLastWave = 0.057;         // the share of a last, partial wave that runs alone
 
 // Equal blocks, of which `resident` run at a time.
 struct Blocks {

@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "core/generated.hpp"
 #include "core/gpu_tiling.hpp"
 
@@ -23,7 +25,8 @@ void add_choice(const TileFacts& facts, Tilings& tilings, Tiling tiling) {
   const int per_channel = round_up(pass.slab_channels * facts.spec.coefficient_bytes, 16);
   const bool gated = facts.work.operation == CKPY_BATCHNORM_BACKWARD;
   pass.lines = Divisor::of(tiling.lines);
-  pass.gates_at = round_up(facts.work.accumulates * tiling.block_states * facts.spec.state_bytes, 16);
+  pass.gates_at =
+      round_up(facts.work.accumulates * tiling.block_states * facts.spec.state_bytes, 16);
   pass.coefficients_at = pass.gates_at + gated * per_channel;
   tiling.scratch_bytes = pass.ring_at = round_up(pass.coefficients_at + per_channel, 128);
   pass.slabs = int32_t(tiling.slabs);
@@ -44,7 +47,8 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
   }
   if (form.outer % fold != 0) return "the rows do not fold into whole vectors";
   // A slab is whole channels and whole vectors. Folded rows cannot be cut at all.
-  const int64_t unit = fold > 1 ? form.channels : vector / greatest_common_divisor(form.inner, vector);
+  const int64_t unit =
+      fold > 1 ? form.channels : vector / greatest_common_divisor(form.inner, vector);
 
   int64_t previous = 0;
   for (int most_lanes = facts.spec.kept_threads; most_lanes > 0; most_lanes /= 2) {
@@ -55,8 +59,6 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
     if (row * item % 128 != 0) channels = round_up(ceil_div(form.channels, slabs), unit);
     if (channels == previous) continue;
     previous = channels;
-    if (knob("X_LANES", 0) && most_lanes > knob("X_LANES", 0)) { previous = 0; continue; }
-    if (knob("X_LANES", 0) && tilings.count) break;
 
     Tiling tiling;
     GpuPass& pass = tiling.pass;
@@ -92,7 +94,8 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   const bool aligned = facts.vectors_are_aligned();
   pass.ragged = !aligned || (form.inner | form.outer_stride) % vector != 0;
   // A reduction finds its own aligned vectors; several tensors have to agree on theirs.
-  if (!aligned && facts.spec.coefficient_bytes > 0) return "the buffers are not aligned to its vectors";
+  if (!aligned && facts.spec.coefficient_bytes > 0)
+    return "the buffers are not aligned to its vectors";
   if (pass.ragged && facts.spec.holds) return "the planes are not whole vectors";
   const int64_t vectors = larger<int64_t>(form.inner - pass.ragged * (vector - 1), 0) / vector;
   const int64_t edges = form.inner - vectors * vector;
@@ -104,9 +107,11 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   pass.slab_channels = facts.spec.kept_threads;
   tiling.slabs = ceil_div<int64_t>(form.channels, pass.slab_channels);
   tiling.lines = facts.spec.reduced_threads;
-  tiling.row_elements = double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / tiling.slabs;
+  tiling.row_elements =
+      double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / tiling.slabs;
   tiling.block_states = facts.block / smaller(tiling.lines, kWaveSize);
-  pass.team_shift = team_shift_for(facts.block / pass.slab_channels, facts.spec.holds ? kWaveSize : tiling.lines / kWaveSize);
+  pass.team_shift = team_shift_for(facts.block / pass.slab_channels,
+                                   facts.spec.holds ? kWaveSize : tiling.lines / kWaveSize);
   tiling.piece_bytes = pass.slab_channels * form.inner * facts.work.item_bytes;
   tiling.pitch_bytes = form.outer > 1 ? form.outer_stride * facts.work.item_bytes : 0;
   tiling.edges = form.outer * edges * pass.slab_channels;
@@ -119,7 +124,8 @@ const char* tile_strided(const TileFacts& facts, Tilings& tilings) {
   // Lanes follow whichever of the kept and the reduced loops lies closest together.
   const bool kept_inside = work.nest.rank == 0 || work.nest.loops[work.nest.rank - 1].kept;
   int64_t lanes = facts.spec.kept_threads;
-  if (!kept_inside) lanes = smaller(lanes, ceil_div<int64_t>(facts.block, larger<int64_t>(work.args.count / 4, 1)));
+  if (!kept_inside)
+    lanes = smaller(lanes, ceil_div<int64_t>(facts.block, larger<int64_t>(work.args.count / 4, 1)));
   lanes = smaller(lanes, work.args.channels);
 
   Tiling tiling;
@@ -160,17 +166,22 @@ Tilings tilings_of(const TileFacts& facts) {
                     : layout == Layout::kPlanes ? tile_planes
                                                 : tile_strided;
   tilings.refusal = tile(facts, tilings);
-  if (!tilings.refusal && tilings.count == 0) tilings.refusal = "it needs more shared memory or blocks than the device has";
+  if (!tilings.refusal && tilings.count == 0)
+    tilings.refusal = "it needs more shared memory or blocks than the device has";
   return tilings;
 }
 
 Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device& device) {
   if (work.irregularity && spec.layout != Layout::kStrided) return refused(work.irregularity);
   const TileFacts facts{work, spec, device};
-  Schedule schedule = spec.layout == Layout::kNarrow ? schedule_narrow(facts)
-                      : spec.holds                   ? schedule_hold(facts)
-                                                     : schedule_stream(facts);
-  schedule.gpu.starts_early = kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90 && knob("X_EARLY", 0);
+  const bool whole_columns =
+      spec.layout == Layout::kColumns && spec.reduced_threads == 1 && spec.coefficient_bytes == 0;
+  Schedule schedule = whole_columns                    ? schedule_whole_columns(facts)
+                      : spec.layout == Layout::kNarrow ? schedule_narrow(facts)
+                      : spec.holds                     ? schedule_hold(facts)
+                                                       : schedule_stream(facts);
+  schedule.gpu.can_start_early =
+      kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90;
   return schedule;
 }
 

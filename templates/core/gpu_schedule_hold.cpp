@@ -5,8 +5,6 @@
 namespace ckpy {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // that NVIDIA keeps of each block's share
-
 struct Residence {
   GpuPass pass{};
   double seconds = 0, held_share = 0;
@@ -36,17 +34,21 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
   const double again = (1 - residence.held_share) * elements * facts.held_bytes;
   const double cached = smaller(again, cost::kCacheShare * cache_bytes);
-  const double once = elements * (facts.work.accumulate_bytes + cost::apply_bytes(facts) - facts.held_bytes);
-  const double efficiency = cost::piece_efficiency(tiling.piece_bytes * at_once, tiling.pitch_bytes, true) *
-                            cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
-  const cost::Blocks round{double(at_once * splits), double(resident),
-                           (once + again - cached * (1 - cost::kCachedByte)) / efficiency,
-                           double(tiles) * 2 / (kRingDepth + 1),
-                           2.0 * steps * facts.block * cost::vector_instructions(facts)};
+  const double once =
+      elements * (facts.work.accumulate_bytes + cost::apply_bytes(facts) - facts.held_bytes);
+  const double efficiency =
+      cost::piece_efficiency(tiling.piece_bytes * at_once, tiling.pitch_bytes, true) *
+      cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
+  const cost::Blocks round{
+      double(at_once * splits), double(resident),
+      (once + again * cost::kReturnByte - cached * (1 - cost::kCachedByte)) / efficiency,
+      double(tiles) * 2 / (kRingDepth + 1),
+      2.0 * steps * facts.block * cost::vector_instructions(facts)};
   const double on_unit = double(ceil_div<int64_t>(at_once * splits, device.units));
   double pause = cost::issue_seconds(facts, on_unit, cost::merge_instructions(facts, tiling));
   if (splits > 1) {
-    pause += cost::kBarrier + cost::kPartialByte * on_unit * pass.slab_channels * splits * facts.spec.state_bytes;
+    pause += cost::kBarrier +
+             cost::kPartialByte * on_unit * pass.slab_channels * splits * facts.spec.state_bytes;
   }
   // While one block of a unit pauses, another may keep memory busy.
   const double later_pauses = (pause + cost::kRound) * (rounds - 1) / (splits > 1 ? 1 : on_unit);
@@ -74,13 +76,12 @@ Schedule schedule_hold(const TileFacts& facts) {
     const int64_t most_tiles = (shared_bytes - tiling.scratch_bytes) / tile_bytes_of(facts);
     if (most_tiles <= kRingDepth) continue;
     const int64_t most_splits =
-        device.grid_barrier ? smaller(resident, ceil_div<int64_t>(tiling.pass.rows, tiling.lines)) : 1;
+        device.grid_barrier ? smaller(resident, ceil_div<int64_t>(tiling.pass.rows, tiling.lines))
+                            : 1;
     // For each number of slabs at once, the most splits that it leaves room for.
     for (int64_t splits = most_splits; splits > 0;) {
       const Residence offer = reside(facts, tiling, most_tiles, splits);
-      const bool forced = knob("X_SPLITS", 0) > 0;
-      if (forced && splits <= knob("X_SPLITS", 0)) { best = offer; break; }
-      if (!forced && offer.seconds > 0 && (best.seconds == 0 || offer.seconds < best.seconds)) best = offer;
+      if (offer.seconds > 0 && (best.seconds == 0 || offer.seconds < best.seconds)) best = offer;
       splits = resident / (resident / splits + 1);
     }
   }
@@ -90,8 +91,10 @@ Schedule schedule_hold(const TileFacts& facts) {
   const GpuPass& pass = schedule.gpu.accumulate = best.pass;
   schedule.seconds = best.seconds;
   if (pass.splits > 1) {
-    schedule.gpu.counters_at = round_up<int64_t>(work.args.channels * pass.splits * facts.spec.state_bytes, 128);
-    schedule.workspace_size = schedule.gpu.counters_at + pass.groups.value * kCounterStride * sizeof(uint32_t);
+    schedule.gpu.counters_at =
+        round_up<int64_t>(work.args.channels * pass.splits * facts.spec.state_bytes, 128);
+    schedule.workspace_size =
+        schedule.gpu.counters_at + pass.groups.value * kCounterStride * sizeof(uint32_t);
   }
   // The cost of a grid barrier has not been measured on AMD, so there it is left to tuning.
   schedule.may_be_default = pass.splits == 1 || kPlatform != Platform::kHip;

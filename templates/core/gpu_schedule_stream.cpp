@@ -11,11 +11,6 @@ struct PricedPass {
   double seconds = 0;  // 0 if the grid would be too large
 };
 
-double resident_blocks(const TileFacts& facts, int64_t shared_bytes) {
-  const int64_t fitting = facts.device.shared_bytes_per_unit / (shared_bytes + 1024);
-  return double(facts.device.units) * larger<int64_t>(1, smaller<int64_t>(facts.blocks_per_unit(), fitting));
-}
-
 double merge_seconds(const TileFacts& facts, int64_t splits) {
   const double states = double(facts.work.args.channels) * splits;
   return cost::kLaunch + cost::kLatency * splits / 256.0 +
@@ -23,12 +18,12 @@ double merge_seconds(const TileFacts& facts, int64_t splits) {
 }
 
 PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
-  const double resident = resident_blocks(facts, tiling.scratch_bytes);
+  const double resident = facts.resident_blocks(tiling.scratch_bytes);
   const int64_t all_steps = ceil_div<int64_t>(tiling.pass.rows, tiling.lines);
   PricedPass best;
   for (double waves : {0.0, 0.25, 0.5, 1.0, 2.0, 4.0}) {
-    if (knob("X_WAVES", -1) >= 0) waves = knob("X_WAVES", 0);
-    int64_t splits = smaller(int64_t(waves * resident / tiling.pass.slabs), ceil_div<int64_t>(all_steps, facts.loads));
+    int64_t splits = smaller(int64_t(waves * resident / tiling.pass.slabs),
+                             ceil_div<int64_t>(all_steps, facts.loads));
     splits = larger(splits, all_steps / kMaxSteps + 1);
     if (splits > kMaxBlocks / larger<int64_t>(tiling.slabs, facts.block)) continue;
     const int64_t steps = ceil_div(all_steps, splits);
@@ -36,7 +31,8 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
     const double edges = double(tiling.edges) / splits;
     const cost::Blocks blocks{
         double(tiling.slabs) * splits, resident,
-        elements * facts.work.accumulate_bytes / cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false),
+        elements * facts.work.accumulate_bytes /
+            cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false),
         double(ceil_div<int64_t>(steps, facts.loads)) + (edges > 0) + edges / facts.block,
         double(steps) * facts.block * cost::vector_instructions(facts) + edges * cost::kEdgeValue +
             cost::merge_instructions(facts, tiling)};
@@ -56,14 +52,14 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   PricedPass priced{tiling.pass};
   GpuPass& pass = priced.pass;
   int64_t blocks = 0, steps = facts.loads;
-  double efficiency = 1, instructions = cost::vector_instructions(facts);
+  double efficiency = 1, instructions = cost::vector_instructions(facts), setup = 0;
   if (spec.layout == Layout::kColumns) {
-    steps *= int(knob("X_TILES", 1));
     pass.steps = int32_t(steps);
     pass.step_rows = tiling.lines;
     pass.groups = Divisor::of(tiling.slabs);
     blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
     pass.shared_bytes = pass.slab_channels * spec.coefficient_bytes;
+    setup = cost::kApplyColumn * pass.lanes.value * spec.vector * spec.coefficient_bytes / 4;
     efficiency = cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
   } else if (spec.layout == Layout::kPlanes) {
     const int64_t piece = facts.block * facts.loads * spec.vector;
@@ -79,10 +75,12 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   if (blocks > kMaxBlocks || pass.shared_bytes > facts.device.shared_bytes_per_block) return priced;
 
   pass.blocks = int32_t(blocks);
-  const double cached = smaller(work.elements * work.accumulate_bytes, cost::kCacheShare * facts.device.cache_bytes);
+  const double cached =
+      smaller(work.elements * work.accumulate_bytes, cost::kCacheShare * facts.device.cache_bytes);
   const double bytes = work.elements * cost::apply_bytes(facts) - cached * (1 - cost::kCachedByte);
-  const cost::Blocks all{double(blocks), resident_blocks(facts, pass.shared_bytes), bytes / blocks / efficiency,
-                         double(steps) / facts.loads, facts.block * (steps * instructions + cost::kApplySetup)};
+  const cost::Blocks all{double(blocks), facts.resident_blocks(pass.shared_bytes),
+                         bytes / blocks / efficiency, double(steps) / facts.loads,
+                         facts.block * (steps * instructions + cost::kApplySetup) + setup};
   priced.seconds = cost::kLaunch + cost::seconds(facts, all);
   return priced;
 }
@@ -132,34 +130,9 @@ Schedule schedule_stream(const TileFacts& facts) {
                              first.pass.slab_channels, first.pass.splits);
   }
   if (work.applies) schedule.explanation.add("; writes with %d blocks", second.pass.blocks);
-  return schedule;
-}
-
-Schedule schedule_narrow(const TileFacts& facts) {
-  const Work& work = facts.work;
-  const Form& form = work.args.form;
-  if (form.outer > 1 || form.batches > 1) return refused("the reduced axes are not contiguous");
-  if (form.inner > facts.spec.reduced_slice) return refused("the rows are longer than its slice");
-  if (!facts.vectors_are_aligned()) return refused("the buffers are not aligned to its vectors");
-
-  Schedule schedule;
-  GpuPass& pass = schedule.gpu.accumulate;
-  // More rows for a thread keep more bytes in flight, so long as every unit still has blocks.
-  const int64_t spare = form.channels / (resident_blocks(facts, 0) * facts.block);
-  const int64_t thread_rows = larger<int64_t>(1, smaller(facts.spec.reduced_slice / form.inner, spare));
-  pass.slab_channels = int32_t(facts.block * thread_rows);
-  const int64_t blocks = ceil_div<int64_t>(form.channels, pass.slab_channels);
-  const int64_t bytes = pass.slab_channels * form.inner * work.item_bytes;
-  pass.shared_bytes = int32_t(bytes + bytes / 16);
-  if (blocks > kMaxBlocks) return refused("the problem is too large for its grid");
-  if (pass.shared_bytes > facts.device.shared_bytes_per_block) {
-    return refused("the device has too little shared memory");
+  if (work.applies && facts.spec.layout == Layout::kColumns) {
+    schedule.explanation.add(", %d channels wide", second.pass.slab_channels);
   }
-  pass.blocks = int32_t(blocks);
-  const cost::Blocks all{double(blocks), resident_blocks(facts, pass.shared_bytes), double(work.bytes_moved) / blocks, 1,
-                         pass.slab_channels * (cost::kNarrowRow + cost::kNarrowValue * form.inner)};
-  schedule.seconds = cost::kLaunch + cost::seconds(facts, all);
-  schedule.explanation.add("1 launch of %d blocks of %d rows", pass.blocks, pass.slab_channels);
   return schedule;
 }
 

@@ -2,25 +2,19 @@
 #pragma once
 
 #include "core/schedule.hpp"
-#include <stdlib.h>
 
 namespace ckpy {
-
-inline double knob(const char* name, double preset) {
-  const char* value = getenv(name);
-  return value ? atof(value) : preset;
-}
 
 // A division into slabs, with the rows not yet split.
 struct Tiling {
   GpuPass pass{};
   int64_t slabs = 0;
-  int lines = 0;             // rows that a block takes in one step
-  double row_elements = 0;   // in a row of a slab, on average
+  int lines = 0;                             // rows that a block takes in one step
+  double row_elements = 0;                   // in a row of a slab, on average
   int64_t piece_bytes = 0, pitch_bytes = 0;  // of a slab's contiguous pieces; 0 if it is one
-  int64_t edges = 0;         // elements of a slab that lie outside its vectors
-  int scratch_bytes = 0;     // shared memory besides the ring
-  int block_states = 0;      // states that meet in shared memory
+  int64_t edges = 0;                         // elements of a slab that lie outside its vectors
+  int scratch_bytes = 0;                     // shared memory besides the ring
+  int block_states = 0;                      // states that meet in shared memory
 };
 
 struct Tilings {
@@ -31,6 +25,8 @@ struct Tilings {
   const Tiling* begin() const { return choices; }
   const Tiling* end() const { return choices + count; }
 };
+
+constexpr int kReservedSharedBytes = 1024;  // that NVIDIA keeps of each block's share
 
 struct TileFacts {
   const Work& work;
@@ -49,6 +45,10 @@ struct TileFacts {
   int blocks_per_unit() const {
     return larger(1, smaller(spec.blocks_per_unit, device.threads_per_unit / block));
   }
+  double resident_blocks(int64_t shared_bytes) const {
+    const int64_t fitting = device.shared_bytes_per_unit / (shared_bytes + kReservedSharedBytes);
+    return double(device.units) * larger<int64_t>(1, smaller<int64_t>(blocks_per_unit(), fitting));
+  }
 };
 
 Tilings tilings_of(const TileFacts& facts);
@@ -66,6 +66,7 @@ constexpr int64_t kMaxBlocks = INT32_MAX;
 Schedule schedule_hold(const TileFacts& facts);
 Schedule schedule_stream(const TileFacts& facts);
 Schedule schedule_narrow(const TileFacts& facts);
+Schedule schedule_whole_columns(const TileFacts& facts);
 
 inline Schedule refused(const char* reason) {
   Schedule schedule;

@@ -130,7 +130,8 @@ void ckpy_plan::run(const RunRequest& request) const {
                "scalar_count is %d; it must be from 0 to %d", request.scalar_count,
                CKPY_SCALAR_COUNT);
   if (request.scalar_count > 0) {
-    memcpy(args.scalar, &required(request.scalars, "scalars"), request.scalar_count * sizeof(double));
+    memcpy(args.scalar, &required(request.scalars, "scalars"),
+           request.scalar_count * sizeof(double));
     validate_scalars(problem, args.scalar);
   }
   if (problem.operation == CKPY_CHECKSUM) {

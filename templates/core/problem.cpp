@@ -5,21 +5,42 @@
 namespace ckpy {
 
 const char* role_name(ckpy_role role) {
-  static const char* const names[CKPY_ROLE_COUNT] = {
-      "x", "out", "scale", "bias", "mean", "inv_std", "var", "running_mean", "running_var",
-      "next_running_mean", "next_running_var", "residual", "mask", "dy", "dx", "dscale", "dbias",
-      "dresidual", "indices", "partials", "total_dscale", "total_dbias", "total_count"};
+  static const char* const names[CKPY_ROLE_COUNT] = {"x",
+                                                     "out",
+                                                     "scale",
+                                                     "bias",
+                                                     "mean",
+                                                     "inv_std",
+                                                     "var",
+                                                     "running_mean",
+                                                     "running_var",
+                                                     "next_running_mean",
+                                                     "next_running_var",
+                                                     "residual",
+                                                     "mask",
+                                                     "dy",
+                                                     "dx",
+                                                     "dscale",
+                                                     "dbias",
+                                                     "dresidual",
+                                                     "indices",
+                                                     "partials",
+                                                     "total_dscale",
+                                                     "total_dbias",
+                                                     "total_count"};
   return names[role];
 }
 
 const char* dtype_name(ckpy_dtype dtype) {
-  static const char* const names[] = {"f16", "bf16", "f32", "f64", "bool", "i8", "u8", "i32", "i64"};
+  static const char* const names[] = {"f16", "bf16", "f32", "f64", "bool",
+                                      "i8",  "u8",   "i32", "i64"};
   return names[dtype - CKPY_F16];
 }
 
 const char* operation_name(ckpy_operation operation) {
-  static const char* const names[] = {"batchnorm_forward", "batchnorm_backward", "batchnorm_infer",
-                                      "reduce", "moments", "l1_norm_backward", "checksum"};
+  static const char* const names[] = {
+      "batchnorm_forward", "batchnorm_backward", "batchnorm_infer", "reduce",
+      "moments",           "l1_norm_backward",   "checksum"};
   return names[operation - CKPY_BATCHNORM_FORWARD];
 }
 
@@ -37,7 +58,8 @@ Tensor Tensor::describe(ckpy_role role, ckpy_dtype dtype, int32_t rank, const in
   for (int axis = rank - 1; axis >= 0; --axis) {
     const int64_t size = tensor.shape[axis] = shape[axis];
     CKPY_REQUIRE(size >= 0, "%s has the negative size %ld on axis %d", name, size, axis);
-    CKPY_REQUIRE(size <= kMaxBytes / dense_stride, "the size of %s overflows on axis %d", name, axis);
+    CKPY_REQUIRE(size <= kMaxBytes / dense_stride, "the size of %s overflows on axis %d", name,
+                 axis);
     if (size <= 1) continue;  // such an axis may carry any stride
     const int64_t limit = (kMaxBytes - span) / (size - 1) / unit;
     CKPY_REQUIRE(!strides || (strides[axis] >= -limit && strides[axis] <= limit),

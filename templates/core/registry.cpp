@@ -105,7 +105,8 @@ int32_t resolve_device(int32_t device) {
   int32_t count = 0;
   check_device(device_calls().device_count(&count), "count the devices");
   if (count == 0) fail(CKPY_DEVICE_ERROR, "there is no device for %s", kTarget);
-  if (device == CKPY_CURRENT_DEVICE) check_device(device_calls().get_device(&device), "find a device");
+  if (device == CKPY_CURRENT_DEVICE)
+    check_device(device_calls().get_device(&device), "find a device");
   CKPY_REQUIRE(device >= 0 && device < count, "device is %d; it must be from 0 to %d", device,
                count - 1);
   return device;

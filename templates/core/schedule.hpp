@@ -14,7 +14,7 @@ struct Work {
   Nest nest;
   // Null if `args.form` describes the problem. Otherwise why not: only strided tiles can run it.
   const char* irregularity;
-  int32_t alignment;  // bytes, of every tensor shaped like x; at most 16
+  int32_t alignment;                        // bytes, of every tensor shaped like x; at most 16
   int32_t item_bytes, gradient_item_bytes;  // of x; of dy and dx
   bool accumulates, applies;                // as in Launch
   bool writes_mask;

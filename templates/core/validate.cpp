@@ -180,7 +180,8 @@ void validate_reduce(const ckpy_problem& problem) {
   }
   if (!problem.has(CKPY_INDICES)) return;
   require_dtype(problem, CKPY_INDICES, {CKPY_I64});
-  static const char* const names[] = {"sum", "prod", "mean", "min", "max", "absmax", "norm1", "norm2", "sum_squares"};
+  static const char* const names[] = {"sum",    "prod",  "mean",  "min",        "max",
+                                      "absmax", "norm1", "norm2", "sum_squares"};
   CKPY_REQUIRE(reduction >= CKPY_MIN && reduction <= CKPY_ABSMAX,
                "op is %s, which has no indices; it must be min, max or absmax", names[reduction]);
   const uint32_t kept = problem.kept_axes();
@@ -214,9 +215,9 @@ void validate_batchnorm_scalars(const ckpy_problem& problem, const double* scala
   const int mode = problem.options[CKPY_ACTIVATION];
   const double* values = scalars + CKPY_ACTIVATION_ALPHA;
   for (int index = 0; index < 3; ++index) {
-    CKPY_REQUIRE(kActivations[mode].parameters[index].use == Use::kUnused ||
-                     values[index] == values[index],
-                 "the activation's %s is NaN; it must be a number", kParameterNames[index]);
+    CKPY_REQUIRE(
+        kActivations[mode].parameters[index].use == Use::kUnused || values[index] == values[index],
+        "the activation's %s is NaN; it must be a number", kParameterNames[index]);
   }
   CKPY_REQUIRE(mode != CKPY_CLIPPED_RELU || values[0] >= 0,
                "clipped_relu's alpha is %g; it must not be negative", values[0]);

@@ -67,7 +67,7 @@ struct GpuPass {
 struct GpuGeometry {
   GpuPass accumulate, apply;  // a resident instance has only the first
   int32_t merge_blocks, merge_team_shift;
-  bool starts_early;  // see await_earlier_kernels
+  bool can_start_early;  // see Grid::starts_early
   // Byte offsets in the workspace. Partial states are at 0, as [channel][split].
   int64_t coefficients_at, counters_at;
 };

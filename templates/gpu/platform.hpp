@@ -24,6 +24,9 @@ struct alignas(4 * kCount) Words {
 struct Grid {
   int blocks, threads, shared_bytes;
   void* stream;
+  // Where the device can, it starts while the kernel before it ends. That does not suit a few long
+  // blocks for each unit, which would crowd onto the units that come free first.
+  bool starts_early = true;
   bool cooperative = false;  // all blocks are resident at once, and may wait for one another
 };
 

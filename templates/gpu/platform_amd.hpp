@@ -5,7 +5,7 @@
 
 // AMD counts waves per SIMD: a compute unit has four of wave 64, or two of wave 32.
 #define CKPY_KERNEL(block, per_unit) \
-  __global__ void __launch_bounds__(block, ::ckpy::waves_per_simd(block * per_unit))
+  __global__ void __launch_bounds__(block, ::ckpy::waves_per_simd(block* per_unit))
 #define CKPY_PARAMS(Type) const Type
 
 extern "C" __device__ __attribute__((convergent)) void __ockl_grid_sync();
@@ -83,7 +83,8 @@ Failure launch_kernel(void (*kernel)(Params), const Grid& grid, const Params& pa
   const dim3 blocks(grid.blocks), threads(grid.threads);
   const hipStream_t stream = static_cast<hipStream_t>(grid.stream);
   if (!grid.cooperative) {
-    return failure_of(hipLaunchKernel(entry, blocks, threads, arguments, grid.shared_bytes, stream));
+    return failure_of(
+        hipLaunchKernel(entry, blocks, threads, arguments, grid.shared_bytes, stream));
   }
 #if HIP_VERSION < 60300000
   hipStreamCaptureStatus capture = hipStreamCaptureStatusNone;

@@ -13,9 +13,9 @@
 #else
 #define CKPY_UNIT_THREADS 2048
 #endif
-#define CKPY_KERNEL(block, per_unit)  \
+#define CKPY_KERNEL(block, per_unit) \
   __global__ void __launch_bounds__( \
-      block, block * per_unit > CKPY_UNIT_THREADS ? CKPY_UNIT_THREADS / block : per_unit)
+      block, block* per_unit > CKPY_UNIT_THREADS ? CKPY_UNIT_THREADS / block : per_unit)
 #define CKPY_PARAMS(Type) const __grid_constant__ Type
 
 namespace ckpy {
@@ -25,8 +25,7 @@ CKPY_DEVICE const Params& in_place(const Params& params) {
   return params;
 }
 
-// On Hopper a kernel may start while its predecessor ends, which hides the launch. It must wait here
-// before it touches memory.
+// From Hopper on, a kernel may start early, which hides its launch.
 CKPY_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -128,9 +127,14 @@ Failure launch_kernel(void (*kernel)(Params), const Grid& grid, const Params& pa
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
                                        {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.cooperative = grid.cooperative;
-  attributes[1].val.programmaticStreamSerializationAllowed = params.geometry.starts_early;
-  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes),
-                                  static_cast<cudaStream_t>(grid.stream), attributes, 2};
+  attributes[1].val.programmaticStreamSerializationAllowed =
+      grid.starts_early && params.geometry.can_start_early;
+  const cudaLaunchConfig_t config{dim3(grid.blocks),
+                                  dim3(grid.threads),
+                                  size_t(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(grid.stream),
+                                  attributes,
+                                  2};
   void* arguments[] = {const_cast<Params*>(&params)};
   return failure_of(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments));
 }
@@ -140,8 +144,10 @@ template <class Params>
 Failure allow_shared_memory(void (*kernel)(Params)) {
   int device = 0, bytes = 0;
   cudaError_t error = cudaGetDevice(&device);
-  if (!error) error = cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  if (!error) error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (!error)
+    error = cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (!error)
+    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   return failure_of(error);
 }
 

@@ -132,7 +132,8 @@ struct NestedPlace {
 CKPY_DEVICE void store_mask_bits(const Args& args, int64_t element, bool valid, uint32_t bits) {
   if (!args.has(CKPY_MASK)) return;
   CKPY_UNROLL
-  for (int distance = 1; distance < 8; distance *= 2) bits |= shuffle_down(bits, distance) << distance;
+  for (int distance = 1; distance < 8; distance *= 2)
+    bits |= shuffle_down(bits, distance) << distance;
   if (valid && element % 8 == 0) args.pointer<uint8_t>(CKPY_MASK)[element / 8] = uint8_t(bits);
 }
 

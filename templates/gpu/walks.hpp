@@ -13,6 +13,12 @@
 
 namespace ckpy {
 
+// A thread's states in shared memory, aligned so that they are written 16 bytes at a time.
+template <class State, int kStates>
+struct alignas(sizeof(State) * kStates % 16 == 0 ? 16 : alignof(State)) Post {
+  State states[kStates];
+};
+
 // The rows of one thread.
 struct Rows {
   int64_t first;
@@ -23,7 +29,7 @@ struct Rows {
     steps = active ? pass.steps + (first < pass.spare_rows) : 0;
   }
 
-  // Instead, a split is `pass.steps` steps in a row.
+  // For the elementwise pass, a split is `pass.steps` steps in a row.
   CKPY_DEVICE void take_piece(const GpuPass& pass, int split, int line, bool active) {
     const int lines = pass.lines.value;
     first = int64_t(split) * (pass.steps * lines) + line;
@@ -54,11 +60,9 @@ struct Lattice : Rows {
   template <class Op>
   CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[kStates], Team team) const {
     using State = typename Op::State;
-    struct alignas(sizeof(states) % 16 == 0 ? 16 : alignof(State)) Post {
-      State states[kStates];
-    };
+    using Own = Post<State, kStates>;
     const int lines = pass.lines.value, inner = pass.inner.value, pitch = pass.post_pitch * kStates;
-    if (line < lines) shared_array<Post>(0)[line * pass.post_pitch + lane] = bit_cast<Post>(states);
+    if (line < lines) shared_array<Own>(0)[line * pass.post_pitch + lane] = bit_cast<Own>(states);
     block_sync();
 
     // First down each column. A channel is one column, unless planes or folds give it more.
@@ -67,8 +71,8 @@ struct Lattice : Rows {
     CKPY_NO_UNROLL
     for (int first = 0; first < columns; first += block_size() >> pass.column_team_shift) {
       const Team down(pass.column_team_shift, columns, first);
-      const State state =
-          down.gather<4>(op, lines, [&](int index) { return posted[index * pitch + down.channel]; });
+      const State state = down.gather<4>(
+          op, lines, [&](int index) { return posted[index * pitch + down.channel]; });
       if (channel_columns == 1) return state;
       if (down.leads) posted[lines * pitch + down.channel] = state;
     }
@@ -96,8 +100,10 @@ struct ColumnsWalk : Lattice<kVector> {
     this->channels = int(smaller<int64_t>(pass.slab_channels, form.channels - channel));
     const int column = this->lane * kVector, width = this->channels * pass.inner.value * pass.fold;
     const bool active = line < int(pass.lines.value) && column < width;
-    in_pieces ? this->take_piece(pass, split, line, active) : this->take_turns(pass, split, line, active);
-    start = batch * form.batch_stride + this->first * pass.row_stride + channel * pass.inner.value + column;
+    in_pieces ? this->take_piece(pass, split, line, active)
+              : this->take_turns(pass, split, line, active);
+    start = batch * form.batch_stride + this->first * pass.row_stride + channel * pass.inner.value +
+            column;
     stride = pass.step_rows * pass.row_stride;
   }
 
@@ -112,6 +118,26 @@ struct ColumnsWalk : Lattice<kVector> {
   CKPY_DEVICE Offsets offsets(int channel) const {
     return args.channel_offsets(this->first_channel + channel);
   }
+};
+
+// One thread takes every row of its vector of columns, so it has no slab and no merge.
+template <int kVector>
+struct WholeColumnsWalk {
+  static constexpr int kStates = kVector;
+  int64_t start, stride;
+  int steps;
+
+  CKPY_DEVICE WholeColumnsWalk(const Params& params, uint32_t vector) {
+    const Form& form = params.args.form;
+    const Divisor lanes = params.geometry.accumulate.lanes;
+    const uint32_t batch = lanes.quotient(vector);
+    start = batch * form.batch_stride + int64_t(vector - batch * lanes.value) * kVector;
+    stride = form.outer_stride;
+    steps = batch < form.batches ? int(form.outer) : 0;
+  }
+
+  CKPY_DEVICE DensePlace place(int step) const { return {start + step * stride}; }
+  CKPY_DEVICE int64_t index(int step, int) const { return step; }
 };
 
 struct StridedWalk : Lattice<1> {
@@ -169,7 +195,8 @@ struct PlanesWalk : Rows {
   CKPY_DEVICE int head(int64_t plane) const {
     if (!kMayBeRagged) return 0;
     // No load is wider than 16 bytes, so that is all the alignment that a vector needs.
-    const uint32_t origin = uint32_t(reinterpret_cast<uintptr_t>(args.data[CKPY_X])) % 16 / sizeof(X);
+    const uint32_t origin =
+        uint32_t(reinterpret_cast<uintptr_t>(args.data[CKPY_X])) % 16 / sizeof(X);
     return (0 - origin - uint32_t(start + plane * args.form.outer_stride)) % kVector;
   }
 
@@ -186,7 +213,8 @@ struct PlanesWalk : Rows {
   CKPY_DEVICE Spot edge_spot(uint32_t edge) const {
     const uint32_t plane = pass.plane_edges.quotient(edge);
     const int within = edge - plane * pass.plane_edges.value;
-    return {plane, within + (within < head(plane) ? 0 : int64_t(pass.plane_vectors.value) * kVector)};
+    return {plane,
+            within + (within < head(plane) ? 0 : int64_t(pass.plane_vectors.value) * kVector)};
   }
 
   CKPY_DEVICE DensePlace place(Spot spot) const {

@@ -21,7 +21,8 @@ Failure read_properties(int32_t index, ckpy_device* device) {
   hipDeviceProp_t properties;
   int cooperative = 0, kilohertz = 0, bus_bits = 0;
   hipError_t error = hipGetDeviceProperties(&properties, index);
-  if (!error) error = hipDeviceGetAttribute(&cooperative, hipDeviceAttributeCooperativeLaunch, index);
+  if (!error)
+    error = hipDeviceGetAttribute(&cooperative, hipDeviceAttributeCooperativeLaunch, index);
   if (!error) error = hipDeviceGetAttribute(&kilohertz, hipDeviceAttributeMemoryClockRate, index);
   if (!error) error = hipDeviceGetAttribute(&bus_bits, hipDeviceAttributeMemoryBusWidth, index);
   if (error) return failure_of(error);

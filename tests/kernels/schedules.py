@@ -18,7 +18,8 @@ _TEMPLATE = Shape(5, 7, 3)
 
 def shapes_by_schedule(instance, backend, small):
     tile = instance.tile
-    if backend.target == "cpu" or not instance.kernel.accumulates or tile.layout == "narrow":
+    thread_per_output = instance.kernel.operation == "reduce" and tile.threads[0] == 1
+    if backend.target == "cpu" or not instance.kernel.accumulates or thread_per_output:
         return []
     template = trial_for(instance.kernel, _TEMPLATE, 0).call
     most = 3 * backend.on_chip_bytes // instance.kernel.held_item_bytes

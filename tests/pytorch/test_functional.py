@@ -37,8 +37,10 @@ def arguments(shape, device, dtype=torch.float64):
     return [x, mean, spread.abs() + 0.5, weight.requires_grad_(), bias.requires_grad_()]
 
 
-def stock(*tensors, activation=None, residual=None, **options):
-    y = F.batch_norm(*tensors, **options)
+def stock(x, mean, var, weight=None, bias=None, activation=None, residual=None, **options):
+    if weight is None and bias is not None:  # whose gradient PyTorch's CUDA kernel cannot take
+        weight = torch.ones_like(bias)
+    y = F.batch_norm(x, mean, var, weight, bias, **options)
     y = y if residual is None else y + residual
     return y if activation is None else ACTIVATIONS[activation](y)
 

@@ -132,11 +132,11 @@ enum {
 
 typedef int32_t ckpy_scalar;
 enum {
-  CKPY_EPSILON = 0,  /* default 1e-5 */
-  CKPY_MOMENTUM = 1, /* default 0.1 */
-  CKPY_ALPHA = 2,    /* y = alpha * result + beta * y; default 1 */
-  CKPY_BETA = 3,     /* default 0, and then y is never read */
-  CKPY_DOUT = 4,     /* default 1 */
+  CKPY_EPSILON = 0,    /* default 1e-5 */
+  CKPY_MOMENTUM = 1,   /* default 0.1 */
+  CKPY_ALPHA = 2,      /* y = alpha * result + beta * y; default 1 */
+  CKPY_BETA = 3,       /* default 0, and then y is never read */
+  CKPY_DOUT = 4,       /* default 1 */
   CKPY_START_WORD = 5, /* a whole number below 2^53; default 0 */
   CKPY_ACTIVATION_ALPHA = 6,
   CKPY_ACTIVATION_BETA = 7,
