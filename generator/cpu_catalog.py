@@ -7,18 +7,14 @@ from .kernel import Kernel
 
 
 def cpu_tiles(kernel: Kernel) -> Iterator[CpuTile]:
-    # Eight rows of both of backward's inputs would overflow a set of the first-level cache.
-    rows = 4 if kernel.operation == "batchnorm_bwd" else 8
     # Tiles that differ only in residency share their machine code, and the strided tile shares
     # that of the others, so a module compiles each loop once.
-    strided = CpuTile(layout="strided", per_thread=(rows, 16), vector=16)
-    along_planes = (16 * strided.chains, 1)
     is_batchnorm = kernel.operation.startswith("batchnorm")
     for residency in ("stream", "hold") if is_batchnorm else ("stream",):
         if is_batchnorm or kernel.operation == "reduce":
-            yield CpuTile(layout="columns", per_thread=(rows, 16), vector=16, residency=residency)
-        yield CpuTile(layout="planes", per_thread=along_planes, vector=16, residency=residency)
+            yield CpuTile(layout="columns", per_thread=(8, 16), vector=16, residency=residency)
+        yield CpuTile(layout="planes", per_thread=(32, 1), vector=16, residency=residency)
     if kernel.operation == "reduce":
         yield CpuTile(layout="narrow", per_thread=(256, 16), vector=16)
     if kernel.operation != "checksum":
-        yield strided
+        yield CpuTile(layout="strided", per_thread=(8, 16), vector=16)
