@@ -7,42 +7,44 @@ namespace ckpy::cost {
 
 // Seconds.
 constexpr double kLaunch = 2.1e-6;
-constexpr double kLatency = 5.6e-7;       // of one trip to memory
-constexpr double kBarrier = 1.7e-6;       // blocks publish, meet and read back
-constexpr double kRound = 3.3e-7;         // a resident block drains and starts on its next slab
-constexpr double kPartialByte = 5.6e-11;  // a block reads one byte of partial states
-constexpr double kInstruction = 3.6e-12;  // a unit issues one instruction for one thread
+constexpr double kLatency = 5.61e-7;       // of one trip to memory
+constexpr double kBarrier = 1.77e-6;       // blocks publish, meet and read back
+constexpr double kRound = 2.57e-7;         // a resident block drains and starts on its next slab
+constexpr double kPartialByte = 5.76e-11;  // a block reads one byte of partial states
+constexpr double kInstruction = 3.71e-12;  // a unit issues one instruction for one thread
 
 // Memory.
-constexpr double kReadShare = 0.93;   // of the rated speed, that reading reaches
-constexpr double kWriteCost = 1;      // a byte written, against one read
-constexpr double kUnitShare = 1.9;    // a unit alone can pull this many times its even share
-constexpr double kCacheShare = 0.34;  // of the last cache, that survives from pass to pass
-constexpr double kCachedByte = 0.39;  // a byte from that cache, against one from memory
-constexpr double kReturnByte = 1.1;   // a byte that a resident block goes back for
+constexpr double kReadShare = 0.926;     // of the rated speed, that reading reaches
+constexpr double kWriteCost = 1.05;      // a byte written, against one read
+constexpr double kUnitShare = 1.93;      // a unit alone can pull this many times its even share
+constexpr double kCacheShare = 0.341;    // of the last cache, that survives from pass to pass
+constexpr double kCachedByte = 0.403;    // a byte from that cache, against one from memory
+constexpr double kReturnByte = 1.06;     // a byte that a resident block goes back for
+constexpr double kCrowdedByte = 0.985;   // a byte of columns whose splits share a unit
+constexpr double kShortRunBytes = 3.74;  // lost each time that a tile moves on within a long row
 // Bytes lost on each piece of a row: to straddling sectors, to being shorter than a cache line, and
 // to the rest of its row being read at another time.
-constexpr double kStraddleBytes = 27;
-constexpr double kShortPieceBytes = 5.8;
-constexpr double kLonePieceBytes = 5.4;
+constexpr double kStraddleBytes = 26.9;
+constexpr double kShortPieceBytes = 5.95;
+constexpr double kLonePieceBytes = 3.61;
 
 // Instructions of one thread: to address a vector, and for each value in it.
-constexpr double kColumnsAddress = 15;
-constexpr double kPlanesAddress = 10;
-constexpr double kStridedAddress = 14;  // per loop
-constexpr double kValue = 3;
-constexpr double kEdgeValue = 34;      // all told, for an element outside the vectors
-constexpr double kOutput = 34;         // to finish an output
-constexpr double kNarrowValue = 24;    // through shared memory
-constexpr double kApplySetup = 2.1e2;  // once for each thread
-constexpr double kApplyColumn = 60;    // for each word of a slab's coefficients
-constexpr double kAccumulateSetup = 2.9e2;
-constexpr double kPostedState = 26;  // for each state that goes through shared memory
-constexpr double kHidingThreads =
-    4.6e2;  // with this few threads on a unit, it issues at half speed
+constexpr double kColumnsAddress = 14.1;
+constexpr double kPlanesAddress = 10.2;
+constexpr double kStridedAddress = 12.2;  // per loop
+constexpr double kValue = 2.78;
+constexpr double kEdgeValue = 23.2;    // all told, for an element outside the vectors
+constexpr double kOutput = 30;         // to finish an output
+constexpr double kNarrowValue = 24.1;  // through shared memory
+constexpr double kApplySetup = 203;    // once for each thread
+constexpr double kApplyColumn = 44.9;  // for each word of a slab's coefficients
+constexpr double kAccumulateSetup = 288;
+constexpr double kPostedState = 26.1;  // for each state that goes through shared memory
+// With this few threads on a unit, it issues at half speed.
+constexpr double kHidingThreads = 448;
 
-constexpr double kImperfectOverlap = 0.11;  // the share of the lesser limits that still shows
-constexpr double kLastWave = 0.057;         // the share of a last, partial wave that runs alone
+constexpr double kImperfectOverlap = 0.116;  // the share of the lesser limits that still shows
+constexpr double kLastWave = 0.0246;         // the share of a last, partial wave that runs alone
 
 // Equal blocks, of which `resident` run at a time.
 struct Blocks {

@@ -36,15 +36,17 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const double cached = smaller(again, cost::kCacheShare * cache_bytes);
   const double once =
       elements * (facts.work.accumulate_bytes + cost::apply_bytes(facts) - facts.held_bytes);
+  const double on_unit = double(ceil_div<int64_t>(at_once * splits, device.units));
+  const bool crowded = on_unit > 1 && splits > 1 && facts.spec.layout == Layout::kColumns;
   const double efficiency =
       cost::piece_efficiency(tiling.piece_bytes * at_once, tiling.pitch_bytes, true) *
-      cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
+      cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false) /
+      (crowded ? cost::kCrowdedByte : 1);
   const cost::Blocks round{
       double(at_once * splits), double(resident),
       (once + again * cost::kReturnByte - cached * (1 - cost::kCachedByte)) / efficiency,
       double(tiles) * 2 / (kRingDepth + 1),
       2.0 * steps * facts.block * cost::vector_instructions(facts)};
-  const double on_unit = double(ceil_div<int64_t>(at_once * splits, device.units));
   double pause = cost::issue_seconds(facts, on_unit, cost::merge_instructions(facts, tiling));
   if (splits > 1) {
     pause += cost::kBarrier +

@@ -20,6 +20,11 @@ double merge_seconds(const TileFacts& facts, int64_t splits) {
 PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
   const double resident = facts.resident_blocks(tiling.scratch_bytes);
   const int64_t all_steps = ceil_div<int64_t>(tiling.pass.rows, tiling.lines);
+  double efficiency = cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
+  if (facts.spec.layout == Layout::kPlanes) {
+    efficiency /= 1 + cost::kShortRunBytes /
+                          (tiling.lines * facts.spec.reduced_slice * facts.work.item_bytes);
+  }
   PricedPass best;
   for (double waves : {0.0, 0.25, 0.5, 1.0, 2.0, 4.0}) {
     int64_t splits = smaller(int64_t(waves * resident / tiling.pass.slabs),
@@ -31,8 +36,7 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
     const double edges = double(tiling.edges) / splits;
     const cost::Blocks blocks{
         double(tiling.slabs) * splits, resident,
-        elements * facts.work.accumulate_bytes /
-            cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false),
+        elements * facts.work.accumulate_bytes / efficiency,
         double(ceil_div<int64_t>(steps, facts.loads)) + (edges > 0) + edges / facts.block,
         double(steps) * facts.block * cost::vector_instructions(facts) + edges * cost::kEdgeValue +
             cost::merge_instructions(facts, tiling)};
