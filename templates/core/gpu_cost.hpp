@@ -1,4 +1,4 @@
-// What things cost on a GPU. The constants are a least-squares fit to timings on an H100.
+// What things cost on a GPU. The constants are fitted to timings on an H100.
 #pragma once
 
 #include "core/gpu_tiling.hpp"
@@ -20,7 +20,7 @@ constexpr double kUnitShare = 1.93;      // a unit alone can pull this many time
 constexpr double kCacheShare = 0.341;    // of the last cache, that survives from pass to pass
 constexpr double kCachedByte = 0.403;    // a byte from that cache, against one from memory
 constexpr double kReturnByte = 1.06;     // a byte that a resident block goes back for
-constexpr double kCrowdedByte = 0.985;   // a byte of columns whose splits share a unit
+constexpr double kCrowdedByte = 1.04;    // a byte of columns whose splits share a unit
 constexpr double kShortRunBytes = 3.74;  // lost each time that a tile moves on within a long row
 // Bytes lost on each piece of a row: to straddling sectors, to being shorter than a cache line, and
 // to the rest of its row being read at another time.
