@@ -34,6 +34,7 @@ def _reductions(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
         yield shapes.planes(256, lanes=8, loads=4, per_unit=4)
         yield shapes.columns(128, lanes=128, loads=8, per_unit=4)
         yield shapes.narrow(256, loads=8, per_unit=4)
+        yield shapes.narrow(256, loads=4, per_unit=6)
         yield shapes.columns(256, lanes=128, loads=16, per_unit=4, vector=1)
 
 
