@@ -28,7 +28,7 @@ def load_instances(source: Source, *, target: Target | str | None = None) -> tup
 
     `source` is the path of a TOML file, or a list of `ck_py.generator.Instance` or of names.
     For the rest of this process they are listed, profiled and tuned with the catalog's.
-    `target` defaults to the first GPU's, or else the host's.
+    `target` defaults to CK_PY_HOST_TARGET if that is set, else the first GPU's, else the CPU.
     """
     chosen = local_target() if target is None else parse_target(target)
     listed = read_instances(source, chosen)

@@ -20,7 +20,7 @@ on_each_device = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def benchmark(tmp_path, monkeypatch):
+def measure(tmp_path, monkeypatch):
     """Runs the command on tiny sizes, and gives its records."""
     monkeypatch.setenv("CK_PY_HOST_TARGET", "cpu")
 
@@ -34,8 +34,8 @@ def benchmark(tmp_path, monkeypatch):
 
 
 @on_each_device
-def test_every_kernel_suite_agrees_with_float64_and_so_do_its_peers(benchmark, device, tmp_path):
-    records = benchmark("--dtype f32 --peers cudnn pytorch numpy", device)
+def test_every_kernel_suite_agrees_with_float64_and_so_do_its_peers(measure, device, tmp_path):
+    records = measure("--dtype f32 --peers cudnn pytorch numpy", device)
     suites = Counter(record.case.suite for record in records)
     reductions = {"cpu": 55, "gpu": 25}[device]
     assert suites == {
@@ -58,8 +58,8 @@ def test_every_kernel_suite_agrees_with_float64_and_so_do_its_peers(benchmark, d
 
 
 @on_each_device
-def test_the_heuristic_suite_keeps_every_instance(benchmark, device):
-    records = benchmark("--suite heuristic --shapes 12 --dtype f16 bf16", device)
+def test_the_heuristic_suite_keeps_every_instance(measure, device):
+    records = measure("--suite heuristic --shapes 12 --dtype f16 bf16", device)
     assert len(records) == 12
     for record in records:
         assert record.instance in [instance.name for instance in record.instances]
@@ -68,20 +68,20 @@ def test_the_heuristic_suite_keeps_every_instance(benchmark, device):
 
 
 @on_each_device
-def test_overhead_is_set_beside_pytorchs(benchmark, device):
-    records = benchmark("--suite overhead", device)
+def test_overhead_is_set_beside_pytorchs(measure, device):
+    records = measure("--suite overhead", device)
     assert [bool(record.seconds and record.peers["pytorch"]) for record in records] == [True] * 3
 
 
-def test_the_training_step_is_set_beside_pytorchs(benchmark):
-    (record,) = benchmark("--suite training")
+def test_the_training_step_is_set_beside_pytorchs(measure):
+    (record,) = measure("--suite training")
     assert min(record.seconds, record.peers["pytorch"]) > 0
 
 
-def test_the_first_call_builds_in_a_cache_of_its_own(benchmark, tmp_path, monkeypatch):
+def test_the_first_call_builds_in_a_cache_of_its_own(measure, tmp_path, monkeypatch):
     monkeypatch.setenv("CK_PY_CACHE_DIR", str(tmp_path / "unused"))
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(ck.__path__[0]), prepend=os.pathsep)
-    (record,) = benchmark("--suite first-call")
+    (record,) = measure("--suite first-call")
     assert record.seconds > 0
     assert not (tmp_path / "unused").exists()
 
@@ -106,7 +106,7 @@ def raise_an_error(infer, x, *arrays, **options):
     [(spoil_one_element, "float64"), (write_nothing, "float64"), (raise_an_error, "out of luck")],
 )
 def test_a_faulty_instance_is_reported_and_the_run_goes_on(
-    benchmark, device, fault, message, monkeypatch
+    measure, device, fault, message, monkeypatch
 ):
     infer = ck.batchnorm_infer
 
@@ -117,7 +117,7 @@ def test_a_faulty_instance_is_reported_and_the_run_goes_on(
 
     monkeypatch.setattr(ck, "batchnorm_infer", faulty)
     flags = "--suite resnet --dtype f32 --layout nhwc --pass infer --sweep"
-    records = benchmark(flags, device, status=1)
+    records = measure(flags, device, status=1)
     assert len(records) == 12
     for record in records:
         assert record.failures

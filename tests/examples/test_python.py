@@ -15,8 +15,9 @@ SHORT = sorted({path.stem for path in FOLDER.glob("*.py")} - WITH_TESTS_OF_THEIR
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-    "CK_PY_HOST_TARGET": "cpu",
 }
+# With it set, even to the CPU, `load_instances` would not default to the GPU.
+ENVIRONMENT.pop("CK_PY_HOST_TARGET", None)
 
 
 @pytest.fixture

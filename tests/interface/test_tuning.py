@@ -100,9 +100,10 @@ def test_later_calls_use_the_record_for_that_problem_alone(x, tuning_file, chose
     assert not any(c.is_tuned for c in ck.instances("reduce", x[:50], "sum", 0))
 
 
-def test_a_recorded_instance_outside_the_catalog_is_built_from_its_name(x, tuning_file):
+def test_a_recorded_instance_outside_the_catalog_is_built_from_its_name(tuning_file):
     assert OWN not in [instance.name for instance in catalog("cpu")]
-    ck.tune("reduce", x, "sum", 0)
+    # A record is for one thread count, and PyTorch may have changed this process's.
+    run('ck.tune("reduce", np.ones((64, 24), "f4"), "sum", 0)')
     rewrite_winner(tuning_file, OWN)
     output, log = run("""
         logging.basicConfig(level=logging.INFO)
