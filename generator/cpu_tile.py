@@ -114,4 +114,4 @@ class CpuTile:
         """The sums that go side by side along a contiguous reduced axis."""
         if self.layout == "planes":
             return self.per_thread[0] // self.vector
-        return min(max(self.rows // 4, 1), _MOST_CHAINS)
+        return min(max(self.rows // 2, 1), _MOST_CHAINS)

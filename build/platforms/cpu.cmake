@@ -14,7 +14,7 @@ function(ckpy_add_kernels target)
   set(flags -O2 -fno-math-errno -Wno-psabi -DCKPY_TARGET_CPU ${openmp_flags})
   # The loops are SIMD already. GCC would only pack the scalar work between them, and slow it.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-    list(APPEND flags -fno-tree-vectorize)
+    list(APPEND flags -fno-tree-vectorize -falign-loops=32)
   endif()
   if(CKPY_CPU_LEVEL)
     list(APPEND flags -march=${CKPY_CPU_LEVEL})

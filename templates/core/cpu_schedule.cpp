@@ -16,6 +16,7 @@ constexpr double kVectorCycles = 2.5, kColumnCycles = 10, kRunCycles = 70, kLine
 constexpr int64_t kWidestColumnPlane = 64;
 // A stretch of memory that is shorter than a page is read at less than the full rate.
 constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kLastCacheBytesPerCore = 4 << 20;
 
 class Planner {
  public:
@@ -30,7 +31,7 @@ class Planner {
   Schedule plan() {
     result_.refusal = refusal();
     if (result_.refusal != nullptr) return result_;
-    geometry_ = {false, 1, 1, 1, 1, 1, 0, 0, 0};
+    geometry_ = {false, false, 1, 1, 1, 1, 1, 0, 0, 0};
     if (work_.operation == CKPY_CHECKSUM) {
       cycles_ = double(work_.args.count) / kFarBytesPerCycle;
       geometry_.parallel = cycles_ * kCycleSeconds > kLeastParallelSeconds;
@@ -47,6 +48,7 @@ class Planner {
       return result_;
     }
     geometry_.parallel = (cycles_ + memory_cycles(false)) * kCycleSeconds > kLeastParallelSeconds;
+    geometry_.outgrows_cache = double(work_.elements) * work_.apply_bytes > last_cache_bytes();
     size_scratch();
     return conclude(busy_threads());
   }
@@ -69,6 +71,11 @@ class Planner {
   int passes() const { return work_.accumulates + work_.applies; }
   int64_t lanes() const { return smaller(spec_.vector, work_.item_bytes == 8 ? 8 : 16); }
   double vectors(int64_t length) const { return double(ceil_div(length, lanes())); }
+
+  // A device reports one such cache, and a chip of many cores has several.
+  double last_cache_bytes() const {
+    return double(larger<int64_t>(device_.cache_bytes, threads() * kLastCacheBytesPerCore));
+  }
 
   // The channels whose first-pass inputs fill a quarter of a core's cache.
   int64_t channels_that_stay() const {

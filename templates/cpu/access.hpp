@@ -15,6 +15,11 @@ inline constexpr int64_t kLead = kLeadBytes / Op::kTensors[kInput].item_bytes;
 template <class Op>
 inline constexpr int64_t kOutputLead = kLead<Op> / 4;
 
+// The vectors that share a cache line of x, and so need only one prefetch.
+template <class Op>
+inline constexpr int kPerLine = smaller<int>(
+    4, larger<int>(1, 64 / (kLanes<typename Op::V> * Op::kTensors[kInput].item_bytes)));
+
 template <class Op, class Count>
 struct Access {
   using V = typename Op::V;
@@ -48,9 +53,13 @@ struct Access {
     }
   }
 
-  CKPY_INLINE void prefetch_inputs() const { prefetch(kInput, kOutput, kLead<Op>); }
+  CKPY_INLINE void prefetch_inputs(int64_t lead = kLead<Op>) const {
+    prefetch(kInput, kOutput, lead);
+  }
 
-  CKPY_INLINE void prefetch_outputs() const { prefetch(kOutput, kSlotCount, kOutputLead<Op>); }
+  CKPY_INLINE void prefetch_outputs(int64_t lead = kOutputLead<Op>) const {
+    if (!kSame<Count, Streamed>) prefetch(kOutput, kSlotCount, lead);
+  }
 
   CKPY_INLINE uint32_t read_mask() const {
     const int64_t bit = block.bit + row * block.bit_pitch + column;
@@ -80,6 +89,37 @@ template <class Op, class Count = Whole>
 CKPY_INLINE Access<Op, Count> access(const Block& block, int64_t row, int64_t column,
                                      Count count = {}) {
   return {block, row, column, count};
+}
+
+// Calls `write(Streamed{})` if the block allows that, and else `write(Whole{})`. `by_rows` says
+// that each row starts a new vector.
+template <class Op, class Write>
+CKPY_INLINE void with_best_stores(const Block& block, bool by_rows, Write write) {
+  if constexpr (kCanStream) {
+    uintptr_t bits = uintptr_t(block.data[kOutput]) | uintptr_t(block.data[kSecondOutput]);
+    if (by_rows) bits |= uintptr_t(block.pitch[kOutput]);
+    // An ordinary store in each row would fetch its line after all.
+    const bool has_ends = by_rows && block.columns % kLanes<typename Op::V> != 0;
+    if (block.streams && bits % kStreamedBytes == 0 && !has_ends) return write(Streamed{});
+  }
+  write(Whole{});
+}
+
+// Calls `visit(column, prefetches)` for each whole vector from `column` to `end`, and returns where
+// it stopped.
+template <class Op, class Visit>
+CKPY_INLINE int64_t for_each_whole_vector(int64_t column, int64_t end, Visit visit) {
+  constexpr int kWidth = kLanes<typename Op::V>;
+  if constexpr (kPerLine<Op> > 1) {
+    CKPY_NO_UNROLL
+    for (; column + kPerLine<Op> * kWidth <= end; column += kPerLine<Op> * kWidth) {
+      CKPY_UNROLL
+      for (int k = 0; k < kPerLine<Op>; ++k) visit(column + k * kWidth, k == 0);
+    }
+  }
+  CKPY_NO_UNROLL
+  for (; column + kWidth <= end; column += kWidth) visit(column, true);
+  return column;
 }
 
 }  // namespace ckpy::cpu

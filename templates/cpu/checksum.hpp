@@ -8,22 +8,31 @@ namespace ckpy::cpu {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words are loaded as they lie in memory");
 
+// Each chain takes a stretch of its own, since memory serves several streams faster than one.
 template <class Words, int kChains>
 uint32_t weigh_words(const char* data, Range words, uint32_t start_word) {
-  constexpr int64_t kStep = kChains * kLanes<Words>;
-  Words sums{}, weights = Words(lane_numbers<Words>()) + (start_word + uint32_t(words.begin) + 1);
-  const auto add = [&](int64_t word, auto count) CKPY_LAMBDA {
-    const char* address = data + 4 * word;
-    prefetch(address, kLeadBytes);
-    sums += load_raw<Words>(address, count) * weights;
-    weights += kLanes<Words>;
+  constexpr int kWidth = kLanes<Words>;
+  const auto add = [&](Words& sums, int64_t word, auto count, Words weights) CKPY_LAMBDA {
+    prefetch(data + 4 * word, kLeadBytes / kChains);
+    sums += load_raw<Words>(data + 4 * word, count) * weights;
   };
-  for (; words.size() >= kStep; words.begin += kStep) {
-    CKPY_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) add(words.begin + chain * kLanes<Words>, Whole{});
+  const auto weights_at = [&](int64_t word) CKPY_LAMBDA {
+    return Words(lane_numbers<Words>()) + (start_word + uint32_t(word) + 1);
+  };
+  const int64_t stretch = words.size() / (kChains * kWidth) * kWidth;
+  auto weights = Fields<Words, kChains>::from(
+      [&](int chain) CKPY_LAMBDA { return weights_at(words.begin + chain * stretch); });
+  Words sums{};
+  for (int64_t word = words.begin; word < words.begin + stretch; word += kWidth) {
+    weights.for_each([&](Words& own, int chain) CKPY_LAMBDA {
+      add(sums, word + chain * stretch, Whole{}, own);
+      own += kWidth;
+    });
   }
-  for_each_vector<Words>(words.size(), [&](int64_t offset, auto count)
-                                           CKPY_LAMBDA { add(words.begin + offset, count); });
+  words.begin += kChains * stretch;
+  for_each_vector<Words>(words.size(), [&](int64_t offset, auto count) CKPY_LAMBDA {
+    add(sums, words.begin + offset, count, weights_at(words.begin + offset));
+  });
   return sum_of_lanes(sums)[0];
 }
 

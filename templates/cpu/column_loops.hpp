@@ -5,12 +5,28 @@
 
 namespace ckpy::cpu {
 
-// A tile is some rows of one vector, over which its run stays in registers. Calls
-// `visit(top, column, each_row)` for each tile, row-major, where `each_row(take)` calls
+// A tile is some rows of one vector, over which its run stays in registers. Its rows lie far apart,
+// so that each begins a long stream, which memory serves far faster than short stretches side by
+// side.
+template <class Op, int kRows>
+struct TileSteps {
+  int64_t to_next_row = 1, to_next_tile = kRows, last_top;
+
+  CKPY_INLINE explicit TileSteps(int64_t rows) : last_top(rows - 1) {
+    if (Op::kTakesRowsInOrder) return;
+    // An odd step spreads the streams over the cache's sets.
+    to_next_row = ceil_div<int64_t>(rows, kRows) | 1;
+    to_next_tile = 1;
+    last_top = smaller(to_next_row, rows) - 1;
+  }
+};
+
+// Calls `visit(top, column, each_row)` for each tile, row-major, where `each_row(take)` calls
 // `take(access)` down the tile and prefetches a later one.
 template <class Op, int kRows, class Visit>
 CKPY_INLINE void for_each_tile(const Block& block, Visit visit) {
   using V = typename Op::V;
+  const TileSteps<Op, kRows> steps(block.rows);
   const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
   const int64_t lead = round_up<int64_t>(kLead<Op> / kRows, kLanes<V>);
   const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;
@@ -18,15 +34,17 @@ CKPY_INLINE void for_each_tile(const Block& block, Visit visit) {
   using Distances = Fields<int64_t, kOutput>;
   const auto distances = [&](int64_t tiles, int64_t columns) CKPY_LAMBDA {
     return Distances::from([&](int slot) CKPY_LAMBDA {
-      return tiles * kRows * block.pitch[slot] + columns * Op::kTensors[slot].item_bytes;
+      return tiles * steps.to_next_tile * block.pitch[slot] +
+             columns * Op::kTensors[slot].item_bytes;
     });
   };
   const Distances straight = distances(lead_tiles, lead_columns);
   const Distances wrapped = distances(lead_tiles + 1, lead_columns - width);
 
   Block first = block;
-  for (int64_t top = 0; top < block.rows; top += kRows, first.move(Op::kTensors, kRows, 0)) {
-    const int64_t rows = smaller<int64_t>(kRows, block.rows - top);
+  int64_t rows = kRows;
+  for (int64_t top = 0; top <= steps.last_top; top += steps.to_next_tile) {
+    while (top + (rows - 1) * steps.to_next_row >= block.rows) --rows;
     Distances ahead = straight;
     const auto tile = [&](int64_t column, auto count) CKPY_LAMBDA {
       if (__builtin_expect(column == width - lead_columns, false)) ahead = wrapped;
@@ -39,11 +57,12 @@ CKPY_INLINE void for_each_tile(const Block& block, Visit visit) {
             if (Op::kTensors[slot].item_bytes != 0) prefetch(line.data[slot], bytes);
           });
           take(access<Op>(line, 0, 0, count));
-          line.move(Op::kTensors, 1, 0);
+          line.move(Op::kTensors, steps.to_next_row, 0);
         } while (--left != 0);
       });
     };
     for_each_vector<V>(block.columns, tile);
+    first.move(Op::kTensors, steps.to_next_tile, 0);
   }
 }
 
@@ -144,16 +163,21 @@ void apply_columns(const Args& args, const Block& block, Table table, int64_t en
   const bool has_gaps = line.rows > 1 && line.bit_pitch > line.columns;
   const int64_t input_lead = has_gaps ? line.bit_pitch : kLead<Op>;
   const int64_t output_lead = has_gaps ? line.bit_pitch : kOutputLead<Op>;
-  for (int64_t row = 0; row < line.rows; ++row, line.move(Op::kTensors, 1, 0)) {
-    for_each_vector<V>(line.columns, [&](int64_t column, auto count) CKPY_LAMBDA {
-      const auto at = access<Op>(line, 0, column, count);
-      at.prefetch(kInput, kOutput, input_lead);
-      at.prefetch(kOutput, kSlotCount, output_lead);
-      op.apply(at, Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
-                 return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
-               }));
-    });
-  }
+  const auto write = [&](int64_t column, auto count, bool prefetches) CKPY_LAMBDA {
+    const auto at = access<Op>(line, 0, column, count);
+    if (prefetches) at.prefetch_inputs(input_lead), at.prefetch_outputs(output_lead);
+    op.apply(at, Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
+               return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
+             }));
+  };
+  with_best_stores<Op>(line, line.rows > 1, [&](auto whole) CKPY_LAMBDA {
+    for (int64_t row = 0; row < line.rows; ++row, line.move(Op::kTensors, 1, 0)) {
+      const int64_t done = for_each_whole_vector<Op>(
+          0, line.columns,
+          [&](int64_t column, bool prefetches) CKPY_LAMBDA { write(column, whole, prefetches); });
+      if (done < line.columns) write(done, int(line.columns - done), true);
+    }
+  });
 }
 
 template <class Op, int kRows>

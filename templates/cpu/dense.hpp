@@ -7,13 +7,15 @@ namespace ckpy::cpu {
 
 class Planes final : public Family {
  public:
-  using Family::Family;
+  Planes(const Launch& launch, const Kernels& kernels) : Family(launch, kernels) {
+    streams = streaming_pays(launch, kernels.tensors);
+  }
 
   void accumulate(Range channels, Range along, StateRoom* states) const override {
     // The channels take turns over about one run's worth of rows. What a channel prefetches past
     // the end of its planes is then still in the cache when the next one's turn comes.
     const int64_t fitting = divide(kRunLength, divide(form_.inner - 1, kernels.lanes) + 1);
-    const int64_t rows = larger<int64_t>(smaller(fitting, kMostStreams), 1);
+    const int64_t rows = smaller(larger<int64_t>(fitting, 1) * kernels.chains, kMostStreams);
     while (along.size() > 0) {
       const Rectangle piece =
           Rectangle::take(along, form_.inner, channels.size() > 1 ? rows : form_.outer);
@@ -22,8 +24,7 @@ class Planes final : public Family {
                           piece.columns);
       for (int64_t channel = 0; channel < channels.size(); ++channel) {
         if (channel > 0) block.move(kernels.tensors, 0, form_.inner);
-        kernels.accumulate_plane(args, block, piece.row * form_.inner + piece.column,
-                                 states + channel);
+        add_planes(block, piece.row * form_.inner + piece.column, states + channel);
       }
     }
   }
@@ -47,7 +48,25 @@ class Planes final : public Family {
   }
 
  private:
-  static constexpr int64_t kMostStreams = 32;
+  static constexpr int64_t kMostStreams = 32, kShortestStreamBytes = 4096;
+
+  // Where the planes are too few to give each chain one, long ones are cut into that many rows.
+  void add_planes(Block block, int64_t index, StateRoom* state) const {
+    const int64_t bytes = block.columns * kernels.tensors[kInput].item_bytes;
+    if (block.rows >= kernels.chains || bytes < kernels.chains * kShortestStreamBytes) {
+      return kernels.accumulate_plane(args, block, index, state);
+    }
+    const int64_t length = divide(block.columns, kernels.chains * kernels.lanes) * kernels.lanes;
+    const int64_t cut = kernels.chains * length;
+    for (int64_t row = 0; row < block.rows; ++row, index += block.columns) {
+      const int64_t start = block.bit + row * block.bit_pitch;
+      kernels.accumulate_plane(args, dense(start, length, kernels.chains, length), index, state);
+      if (cut == block.columns) continue;
+      kernels.accumulate_plane(args, dense(start + cut, 0, 1, block.columns - cut), index + cut,
+                               state);
+    }
+  }
+
   const Form& form_ = args.form;
 };
 
@@ -56,6 +75,7 @@ class Columns final : public Family {
   Columns(const Launch& launch, const Kernels& kernels) : Family(launch, kernels) {
     extent = form_.outer;
     line = form_.channels;
+    streams = streaming_pays(launch, kernels.tensors);
   }
 
   void accumulate(Range channels, Range along, StateRoom* states) const override {

@@ -1,6 +1,7 @@
 // Threads and cache blocking, for every operation and layout.
 #pragma once
 
+#include "cpu/streaming.hpp"
 #include "cpu/threads.hpp"
 
 namespace ckpy::cpu {
@@ -29,13 +30,14 @@ class Family {
   int64_t extent;              // the positions along a channel
   int64_t line;                // no group of channels crosses a multiple of this
   const Nest* nest = nullptr;  // null where the problem has a Form
+  bool streams = false;
 
  protected:
   ~Family() = default;
 
   // A block of tensors that share x's layout. `start` and `stride` count elements.
   CKPY_OUT_OF_LINE Block dense(int64_t start, int64_t stride, int64_t rows, int64_t columns) const {
-    Block block{{}, {}, args.pointer<uint8_t>(CKPY_MASK), start, stride, rows, columns};
+    Block block{{}, {}, args.pointer<uint8_t>(CKPY_MASK), start, stride, rows, columns, streams};
     for (int slot = 0; slot < kSlotCount; ++slot) {
       const Tensor tensor = kernels.tensors[slot];
       if (tensor.item_bytes == 0 || !args.has(tensor.role)) continue;
@@ -78,7 +80,10 @@ class Driver {
     alignas(64) char on_stack[kCpuStackScratchBytes];
     const bool fits = geometry_.scratch_bytes <= kCpuStackScratchBytes;
     char* scratch = fits ? on_stack : launch_.args.workspace;
-    run_on_team(launch_, [&](Team team) { work(team, scratch); });
+    run_on_team(launch_, [&](Team team) {
+      work(team, scratch);
+      if (family_.streams) publish_streamed();
+    });
   }
 
  private:

@@ -1,7 +1,7 @@
 // Vectors to and from memory: any alignment, any element type, whole or only the first lanes.
 #pragma once
 
-#include "cpu/simd.hpp"
+#include "cpu/streaming.hpp"
 
 namespace ckpy::cpu {
 
@@ -87,7 +87,27 @@ CKPY_INLINE Like<uint16_t, Floats> narrow_to_bf16(Floats values) {
   using Words = Like<uint32_t, Floats>;
   const Words bits = Words(values), rounded = bits + 0x7fffu + (bits >> 16 & 1);
   const Words result = values == values ? rounded : broadcast<Words>(0x7fc00000u);
+#if defined(__AVX2__)
+  if constexpr (kLanes<Floats> == 8) {
+    const __m256i upper = _mm256_srli_epi32(__m256i(result), 16);
+    return Like<uint16_t, Floats>(
+        _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1)));
+  }
+#endif
   return convert<Like<uint16_t, Floats>>(result >> 16);
+}
+
+template <class Halves>
+CKPY_INLINE Like<f32, Halves> widen_bf16(Halves halves) {
+#if defined(__AVX2__)
+  if constexpr (kLanes<Halves> == 8) {
+    // Picks each lane's two bytes; 0x80 gives a zero.
+    const auto bytes = lane_numbers<Like<f32, Halves>>() * 0x02020000 + 0x01008080;
+    return __m256(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(halves)), __m256i(bytes)));
+  }
+#endif
+  return Like<f32, Halves>(convert<Like<uint32_t, Halves>>(halves) << 16);
 }
 
 template <class T, class V>
@@ -95,7 +115,7 @@ CKPY_INLINE V widen_lanes(Stored<T, V> stored) {
   if constexpr (kSame<T, f16>) {
     return convert<V>(widen_f16(stored));
   } else if constexpr (kSame<T, bf16>) {
-    return convert<V>(Like<f32, V>(convert<Like<uint32_t, V>>(stored) << 16));
+    return convert<V>(widen_bf16(stored));
   } else {
     return convert<V>(stored);
   }
@@ -114,6 +134,8 @@ CKPY_INLINE Stored<T, V> narrow_lanes(V values) {
 
 // The lanes of a vector that are in use: this, or an int from 1 to all of them.
 struct Whole {};
+// The same, and stored past the caches.
+struct Streamed : Whole {};
 
 template <class Raw>
 CKPY_INLINE Raw load_raw(const char* address, Whole) {
@@ -125,6 +147,11 @@ CKPY_INLINE Raw load_raw(const char* address, Whole) {
 template <class Raw>
 CKPY_INLINE void store_raw(char* address, Raw raw, Whole) {
   __builtin_memcpy(address, &raw, sizeof(Raw));
+}
+
+template <class Raw>
+CKPY_INLINE void store_raw(char* address, Raw raw, Streamed) {
+  stream_raw(address, raw);
 }
 
 // The other lanes are zero, and their memory is not touched.
@@ -145,6 +172,13 @@ CKPY_INLINE Raw load_raw(const char* address, int count) {
   if constexpr (sizeof(Raw) == 32 && sizeof(Lane<Raw>) >= 4) {
     const __m256i used = __m256i(lane_numbers<Raw>() < count);
     return Raw(_mm256_maskload_ps(reinterpret_cast<const float*>(address), used));
+  }
+  if constexpr (sizeof(Raw) == 16 && sizeof(Lane<Raw>) == 2) {
+    // The mask takes pairs, so the last element comes on its own.
+    const __m128i used = __m128i(lane_numbers<__m128>() < count / 2);
+    const Raw pairs = Raw(_mm_maskload_ps(reinterpret_cast<const float*>(address), used));
+    const Raw last = broadcast<Raw>(load_element<Lane<Raw>>(address + 2 * (count - 1)));
+    return pairs | (last & Raw(Raw{1, 2, 3, 4, 5, 6, 7, 8} == Lane<Raw>(count)));
   }
 #endif
   Raw raw{};

@@ -14,12 +14,13 @@ inline constexpr int64_t kCpuStateBytes = 48;
 inline constexpr int64_t kCpuStackScratchBytes = 16384;
 
 struct CpuGeometry {
-  bool parallel;    // whether the problem repays waking other threads
-  int64_t parts;    // the most pieces that a channel's values are cut into
-  int64_t group;    // the channels that a thread works on at once
-  int64_t granule;  // threads divide the channels at multiples of this
-  int64_t fold;     // columns: the rows that are read as one longer row
-  int64_t repeat;   // the adjacent entries that a channel has in the table of coefficients
+  bool parallel;        // whether the problem repays waking other threads
+  bool outgrows_cache;  // whether the second pass moves more than the last cache holds
+  int64_t parts;        // the most pieces that a channel's values are cut into
+  int64_t group;        // the channels that a thread works on at once
+  int64_t granule;      // threads divide the channels at multiples of this
+  int64_t fold;         // columns: the rows that are read as one longer row
+  int64_t repeat;       // the adjacent entries that a channel has in the table of coefficients
   int64_t table_pitch, table_bytes;
   int64_t scratch_bytes;  // the table, then the states; 0 if threads only ever divide the channels
 };

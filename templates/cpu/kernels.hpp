@@ -42,6 +42,7 @@ struct Block {
   uint8_t* mask;
   int64_t bit, bit_pitch;
   int64_t rows, columns;
+  bool streams;  // its outputs may bypass the caches
 
   // Moves the first element. Only the second output stays null: the loops never test the others.
   CKPY_INLINE void move(const Tensor* tensors, int64_t down, int64_t along) {
@@ -99,6 +100,7 @@ struct StateRoom {
 struct Kernels {
   const Tensor* tensors;
   int64_t lanes;
+  int64_t chains;  // the rows that `accumulate_plane` reads side by side
   void (*start)(const Args&, const Nest* nest, Range channels, StateRoom*);
   // Merges `parts` rows of states, writes the channels' results and enters their coefficients.
   void (*finish)(const Launch&, const Nest* nest, Range channels, const StateRoom*, int64_t parts,

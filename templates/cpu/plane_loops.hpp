@@ -27,6 +27,15 @@ CKPY_INLINE typename Op::V anchor_of_row(const char* x, int64_t length) {
   return first;
 }
 
+// Adds the last `rest` elements of a row, which are less than a vector.
+template <class Op, class Run, class Slots>
+CKPY_INLINE void add_row_end(const Op& op, Run& run, const Access<Op, int>& at, Slots slots) {
+  Run all = run;
+  op.take(all, at, slots);
+  const auto used = lane_numbers<typename Op::V>() < at.count;
+  run = Run::from([&](int k) CKPY_LAMBDA { return used ? all[k] : run[k]; });
+}
+
 // Adds a row from `column` on, one vector at a time.
 template <class Op, class Run, class Slots>
 CKPY_INLINE void add_row(const Op& op, Run& run, const Block& block, int64_t row, int64_t column,
@@ -42,39 +51,87 @@ CKPY_INLINE void add_row(const Op& op, Run& run, const Block& block, int64_t row
   if (rest == 0) return;
   const auto at = access<Op>(block, row, column, rest);
   at.prefetch_inputs();
-  Run all = run;
-  op.take(all, at, slots);
-  run = Run::from([&](int k) CKPY_LAMBDA { return lane_numbers<V>() < rest ? all[k] : run[k]; });
+  add_row_end(op, run, at, slots);
 }
 
-// Adds a block to a run, and leaves the whole in its first lane. Along long rows `kChains` runs go
-// side by side, to hide the latency of an addition.
+// Runs side by side hide the latency of an addition.
 template <int kChains, class Op, class Run>
-CKPY_INLINE Run add_rows(const Op& op, Run run, const Block& block) {
+CKPY_INLINE Run join_chains(const Op& op, Fields<Run, kChains> chains) {
+  Run run;
+  chains.for_each([&](Run& chain, int k) CKPY_LAMBDA { run = k ? op.join(run, chain) : chain; });
+  return run;
+}
+
+// Gives each chain a row of its own, since memory serves several streams faster than one. It leaves
+// out the last rows if they are too few for that.
+template <int kChains, class Op, class Run>
+CKPY_INLINE Run add_rows_abreast(const Op& op, const Run& opened, const Block& block) {
+  using V = typename Op::V;
+  auto chains = Fields<Run, kChains>::from([&](int) CKPY_LAMBDA { return opened; });
+  const int rest = int(uint64_t(block.columns) % kLanes<V>);
+  for (int64_t row = 0; row + kChains <= block.rows; row += kChains) {
+    Integers<V> slots = lane_numbers<V>() + int(row * block.columns);
+    int64_t column = 0;
+    CKPY_NO_UNROLL
+    for (; column + kLanes<V> <= block.columns; column += kLanes<V>, slots += kLanes<V>) {
+      chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
+        const auto at = access<Op>(block, row + k, column);
+        at.prefetch_inputs(kLead<Op> / kChains);
+        op.take(chain, at, slots + k * int(block.columns));
+      });
+    }
+    if (rest == 0) continue;
+    chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
+      const auto at = access<Op>(block, row + k, column, rest);
+      at.prefetch_inputs(kLead<Op> / kChains);
+      add_row_end(op, chain, at, slots + k * int(block.columns));
+    });
+  }
+  return join_chains(op, chains);
+}
+
+// Adds a block to a run, and leaves the whole in its first lane.
+template <int kChains, class Op, class Run>
+CKPY_INLINE Run add_rows(const Op& op, const Run& opened, const Block& block) {
   using V = typename Op::V;
   constexpr int kStep = kChains * kLanes<V>;
-  const int64_t chained =
-      kChains > 1 && block.columns >= 4 * kStep ? block.columns / kStep * kStep : 0;
-  const Run opened = run;
-  for (int64_t row = 0; row < block.rows; ++row) {
+  Run run = opened;
+  int64_t row = block.rows / kChains * kChains;
+  if (row > 0) run = add_rows_abreast<kChains>(op, opened, block);
+  // In a lone row, the chains take turns.
+  const int64_t chained = block.columns >= 4 * kStep ? block.columns / kStep * kStep : 0;
+  for (; kChains > 1 && row < block.rows; ++row) {
     Integers<V> slots = lane_numbers<V>() + int(row * block.columns);
     if (chained != 0) {
-      auto runs = Fields<Run, kChains>::from([&](int k) CKPY_LAMBDA { return k ? opened : run; });
+      auto chains = Fields<Run, kChains>::from([&](int k) CKPY_LAMBDA { return k ? opened : run; });
       for (int64_t column = 0; column < chained; column += kStep) {
-        runs.for_each([&](Run& chain, int k) CKPY_LAMBDA {
+        chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
           const auto at = access<Op>(block, row, column + k * kLanes<V>);
-          at.prefetch_inputs();
+          if (k % kPerLine<Op> == 0) at.prefetch_inputs();
           op.take(chain, at, slots);
           slots += kLanes<V>;
         });
       }
-      runs.for_each([&](Run& chain, int k) CKPY_LAMBDA { run = k ? op.join(run, chain) : chain; });
+      run = join_chains(op, chains);
     }
     add_row(op, run, block, row, chained, slots);
   }
   CKPY_NO_UNROLL
   for (int lanes = kLanes<V>; lanes > 1; lanes /= 2) run = join_neighbours(op, run, run);
   return run;
+}
+
+// The anchor of a run that has no state to go by, from each of the rows that it begins with.
+template <class Op>
+CKPY_INLINE typename Op::V anchor_of_rows(const Block& block, int64_t rows) {
+  using V = typename Op::V;
+  const V first = anchor_of_row<Op>(block.data[kInput], block.columns);
+  V distances{};
+  for (int64_t row = 1; Op::kCenters && row < rows; ++row) {
+    distances +=
+        anchor_of_row<Op>(access<Op>(block, row, 0).address(kInput), block.columns) - first;
+  }
+  return Op::kCenters && rows > 1 ? first + distances / Lane<V>(rows) : first;
 }
 
 template <class Op, int kChains>
@@ -86,22 +143,34 @@ void accumulate_plane(const Args& args, const Block& block, int64_t index, State
     const auto state = state_in<Op>(*room);
     Block piece = block;
     piece.move(Op::kTensors, row, column);
-    int64_t limit = kRunLength;
-    V anchor = anchor_of_row<Op>(piece.data[kInput], block.columns - column);
+    piece.rows -= row, piece.columns -= column;
+    const bool abreast = piece.rows >= kChains;
+    const int64_t band = abreast ? kChains : 1;
+    int64_t limit = kRunLength;  // the vectors of one chain
+    V anchor;
     if constexpr (Op::kCenters) {
       // A run is never many times longer than the sample that its center comes from.
-      if (state.count != 0) anchor = broadcast<V>(Lane<V>(state.mean));
-      limit = smaller(limit, 16 + int64_t(state.count));
+      const int64_t seen = int64_t(state.count);
+      anchor = seen ? broadcast<V>(Lane<V>(state.mean)) : anchor_of_rows<Op>(piece, band);
+      limit = smaller(limit, 16 + (abreast ? seen / kChains : seen));
+    } else {
+      anchor = anchor_of_rows<Op>(piece, band);
     }
-    piece.rows = column == 0 && vectors <= limit ? block.rows - row : 1;
-    if (piece.rows > 1 && piece.rows * vectors > limit) piece.rows = divide(limit, vectors);
-    piece.columns = smaller(block.columns - column, limit * kLanes<V>);
+    if (column != 0 || vectors > limit) {
+      piece.rows = band;
+      piece.columns = smaller(piece.columns, limit * kLanes<V>);
+    } else if (piece.rows * vectors > limit) {
+      const int64_t bands = abreast ? piece.rows / kChains : piece.rows;
+      piece.rows = band * smaller(bands, divide(limit, vectors));
+    }
 
     const auto of_state = [&](auto get) CKPY_LAMBDA { return broadcast<V>(get(state)); };
-    const auto index_of = [&](int64_t slot) CKPY_LAMBDA { return index + slot; };
+    const auto index_of = [&](int64_t slot) CKPY_LAMBDA {
+      const int64_t down = piece.columns == block.columns ? 0 : divide(slot, piece.columns);
+      return index + row * block.columns + column + slot + down * (block.columns - piece.columns);
+    };
     const auto run = add_rows<kChains>(op, op.open(of_state, anchor), piece);
     merge_into(op, *room, op.close(run, 0, piece.rows * piece.columns, index_of));
-    index += piece.rows * piece.columns;
     column += piece.columns;
     if (column == block.columns) row += piece.rows, column = 0;
   }
@@ -119,31 +188,35 @@ void apply_planes(const Args& args, const Block& planes, Table table, int64_t ch
     return Coefficients::from(
         [&](int k) CKPY_LAMBDA { return broadcast<V>(*table.at<Lane<V>>(k, channel)); });
   };
-  int64_t column = 0;
-  const auto write = [&](auto count, const Coefficients& coefficients) CKPY_LAMBDA {
+  const auto write = [&](int64_t column, auto count, bool prefetches,
+                         const Coefficients& coefficients) CKPY_LAMBDA {
     const auto at = access<Op>(block, 0, column, count);
-    at.prefetch_inputs();
-    at.prefetch_outputs();
+    if (prefetches) at.prefetch_inputs(), at.prefetch_outputs();
     op.apply(at, coefficients);
-    column += kLanes<V>;
   };
   Coefficients own = look_up();
-  for (int64_t end = block.columns;; end += block.columns) {
-    CKPY_NO_UNROLL
-    while (column + kLanes<V> <= end) write(Whole{}, own);
-    const int rest = int(end - column);
-    if (end == block.rows * block.columns) return rest == 0 ? void() : write(rest, own);
-    const Coefficients last = own;
-    ++channel;
-    own = look_up();
-    write(Whole{}, Coefficients::from([&](int k) CKPY_LAMBDA {
-            return lane_numbers<V>() < rest ? last[k] : own[k];
-          }));
-  }
+  int64_t done = 0;
+  const int64_t total = block.rows * block.columns;
+  with_best_stores<Op>(block, false, [&](auto whole) CKPY_LAMBDA {
+    for (int64_t end = block.columns;; end += block.columns, done += kLanes<V>) {
+      done = for_each_whole_vector<Op>(done, end, [&](int64_t column, bool prefetches) CKPY_LAMBDA {
+        write(column, whole, prefetches, own);
+      });
+      if (end == total) return;
+      const auto in_last = lane_numbers<V>() < int(end - done);
+      const Coefficients last = own;
+      ++channel;
+      own = look_up();
+      write(done, whole, true,
+            Coefficients::from([&](int k) CKPY_LAMBDA { return in_last ? last[k] : own[k]; }));
+    }
+  });
+  if (done < total) write(done, int(total - done), true, own);
 }
 
 template <class Op, int kChains>
 constexpr void add_plane_loops(Kernels& kernels) {
+  kernels.chains = kChains;
   if constexpr (Op::kAccumulates) kernels.accumulate_plane = accumulate_plane<Op, kChains>;
   if constexpr (Op::kApplies) kernels.apply_planes = apply_planes<Op>;
 }

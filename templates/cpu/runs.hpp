@@ -21,6 +21,8 @@ struct RunsOf {
   // Whether the anchor must lie near the mean. Otherwise it is the run's first value.
   static constexpr bool kCenters = false;
   static constexpr bool kOpensFromState = false;
+  // Whether `add` needs rising slots.
+  static constexpr bool kTakesRowsInOrder = false;
   // Where a run is constants and then plain sums, the field of the first sum.
   static constexpr int kFirstSum = kFields;
   static constexpr bool kWritesVectors = false;
@@ -257,6 +259,7 @@ struct IndexedRuns : RunsOf<Indexed<T>, IndexedKey<X, T>, kWidth, 2> {
   using Run = Fields<V, 2>;
   using Slots = Integers<V>;
   enum { kKey, kSlot };
+  static constexpr bool kTakesRowsInOrder = true;
   static constexpr bool kWritesVectors = !kIsInteger<X>;
   Keys<V> keys{this->combiner.order};
 
