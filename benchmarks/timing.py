@@ -18,8 +18,9 @@ Check = Callable[[str, Sequence[Any]], float]
 _GRAPH_CALLS = 8  # at least, so that the gap between two replays does not count
 _REPLAYS = 7
 _SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
-_CPU_ROUNDS = 5
-_CPU_ROUND_SECONDS = 0.02
+_CPU_ROUNDS = 15
+_CPU_ROUND_SECONDS = 0.005
+_CPU_LONG_SECONDS = 0.02  # what the last contender left in the cache no longer matters
 _CPU_CONTENDER_SECONDS = 0.6  # a slow contender gets fewer turns, and its checked call counts
 
 
@@ -64,7 +65,7 @@ class CpuTimer:
                 outputs = run(0)
                 seconds = time.perf_counter() - start
                 timings[name].error = check(name, outputs)
-                samples[name] = [seconds] * (seconds > _CPU_CONTENDER_SECONDS / _CPU_ROUNDS)
+                samples[name] = [seconds] * (seconds > _CPU_CONTENDER_SECONDS / 5)
                 del outputs
             except Exception as error:
                 timings[name].failure = describe(error)
@@ -79,7 +80,7 @@ class CpuTimer:
     def _turn(self, run: Contender) -> float:
         """The first call meets the last contender's cache, so it counts only if it is long."""
         first, later = _clock(run), list[float]()
-        if first > _CPU_ROUND_SECONDS:
+        if first > _CPU_LONG_SECONDS:
             return first
         while not later or sum(later) < self._round_seconds:
             later.append(_clock(run))

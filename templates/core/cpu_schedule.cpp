@@ -10,6 +10,7 @@ constexpr double kTeamSeconds = 2e-6, kLeastParallelSeconds = 12e-6;
 constexpr double kCycleSeconds = 0.4e-9;
 // What one thread moves in a cycle, from its own cache and from beyond it.
 constexpr double kNearBytesPerCycle = 20, kFarBytesPerCycle = 4.5;
+constexpr double kLastCacheByte = 0.4;  // a byte from the last cache, against one from memory
 // The cycles of whatever is done one at a time.
 constexpr double kVectorCycles = 2.5, kColumnCycles = 10, kRunCycles = 70, kLineCycles = 60;
 // Wider planes would only make the table of coefficients larger.
@@ -72,6 +73,11 @@ class Planner {
   int64_t lanes() const { return smaller(spec_.vector, work_.item_bytes == 8 ? 8 : 16); }
   double vectors(int64_t length) const { return double(ceil_div(length, lanes())); }
 
+  // The most parts whose states stay small beside the data.
+  int64_t affordable_parts() const {
+    return work_.args.count * work_.item_bytes / (8 * kCpuStateBytes);
+  }
+
   // A device reports one such cache, and a chip of many cores has several.
   double last_cache_bytes() const {
     return double(larger<int64_t>(device_.cache_bytes, threads() * kLastCacheBytesPerCore));
@@ -90,7 +96,8 @@ class Planner {
     geometry_.fold = choose_fold();
     extent_ = form_.outer;
     // With rows to spare, threads take rows, and each reads one contiguous range.
-    const bool by_rows = !spec_.holds && work_.accumulates && form_.outer >= 256;
+    const bool by_rows = !spec_.holds && work_.accumulates && form_.outer >= 256 &&
+                         affordable_parts() >= device_.units;
     const int64_t slab = round_up<int64_t>(ceil_div<int64_t>(256, inner), 16);
     geometry_.granule =
         by_rows || geometry_.fold > 1 ? form_.channels : smaller(form_.channels, slab);
@@ -163,11 +170,11 @@ class Planner {
   void size_scratch() {
     CpuGeometry& geometry = geometry_;
     if (geometry.parallel) {
-      // Room for more threads than there are today, while the states stay small beside the data.
+      // Room for more threads than there are today.
       geometry.parts = larger<int64_t>(device_.units, 64);
       if (work_.accumulates) {
-        const int64_t affordable = work_.args.count * work_.item_bytes / (8 * kCpuStateBytes);
-        geometry.parts = larger<int64_t>(smaller(smaller(geometry.parts, extent_), affordable), 1);
+        geometry.parts =
+            larger<int64_t>(smaller(smaller(geometry.parts, extent_), affordable_parts()), 1);
       }
       // So many granules divide evenly among any number of threads.
       if (channels_ / geometry.granule >= 8 * larger<int64_t>(device_.units, 64))
@@ -213,6 +220,11 @@ class Planner {
     const double kept = held ? fits * first : smaller(first, near / 2 * double(threads()));
     const double reused = work_.applies ? kept : 0;
     double far = first + second - reused;
+    const bool fits_last =
+        first / double(channels_) * double(group * threads()) <= last_cache_bytes() / 2;
+    if (held && !fits && fits_last && geometry_.outgrows_cache && spec_.layout == Layout::kPlanes) {
+      far -= first * (1 - kLastCacheByte);
+    }
     if (held && form_.outer > 1 && group < channels_) {
       // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
       const double stretch = double(group * form_.inner * work_.item_bytes);

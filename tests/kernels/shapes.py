@@ -51,7 +51,13 @@ _WORTH_THREADS = {
         Shape(11, 1544, repeats=9),
         Shape(7, 104, 9, repeats=19),
     ],
-    "planes": [Shape(3, 2, 1001, repeats=23), Shape(1, 51, 900, repeats=3)],
+    "planes": [
+        Shape(3, 2, 1001, repeats=23),
+        Shape(1, 51, 900, repeats=3),
+        Shape(1, 2, 20_011),  # a long plane is cut into rows
+        Shape(3, 2, 8448),
+        Shape(9, 2, 4501),  # rows side by side, each longer than a run
+    ],
     "narrow": [Shape(1, 20_011, 5)],
     "strided": [Shape(13, 2, 101, repeats=10, storage="scattered"), Shape(9, 1600)],
 }
