@@ -199,6 +199,10 @@ class Planner {
   double busy_threads() {
     split_ = split_among(threads(), channels_, geometry_);
     held_ = spec_.holds && split_.parts == 1;
+    if (held_ && spec_.layout == Layout::kColumns && split_.shares > 1) {
+      // Neighbouring threads may write the same cache line in every row.
+      cycles_ += double(form_.outer * split_.shares) * kLineCycles;
+    }
     const double memory = memory_cycles(held_);
     cycles_ = larger(cycles_, memory) + smaller(cycles_, memory) / 2;
     if (split_.parts > 1 || (!work_.accumulates && !held_)) return double(threads());

@@ -12,12 +12,13 @@ template <class Op, int kRows>
 struct TileSteps {
   int64_t to_next_row = 1, to_next_tile = kRows, last_top;
 
-  CKPY_INLINE explicit TileSteps(int64_t rows) : last_top(rows - 1) {
-    if (Op::kTakesRowsInOrder) return;
+  CKPY_INLINE explicit TileSteps(const Block& block) : last_top(block.rows - 1) {
+    // Rows with gaps are streams of their own already.
+    if (Op::kTakesRowsInOrder || block.bit_pitch > block.columns) return;
     // An odd step spreads the streams over the cache's sets.
-    to_next_row = ceil_div<int64_t>(rows, kRows) | 1;
+    to_next_row = ceil_div<int64_t>(block.rows, kRows) | 1;
     to_next_tile = 1;
-    last_top = smaller(to_next_row, rows) - 1;
+    last_top = smaller(to_next_row, block.rows) - 1;
   }
 };
 
@@ -26,7 +27,7 @@ struct TileSteps {
 template <class Op, int kRows, class Visit>
 CKPY_INLINE void for_each_tile(const Block& block, Visit visit) {
   using V = typename Op::V;
-  const TileSteps<Op, kRows> steps(block.rows);
+  const TileSteps<Op, kRows> steps(block);
   const int64_t width = round_up<int64_t>(block.columns, kLanes<V>);
   const int64_t lead = round_up<int64_t>(kLead<Op> / kRows, kLanes<V>);
   const int64_t lead_tiles = divide(lead, width), lead_columns = lead - lead_tiles * width;

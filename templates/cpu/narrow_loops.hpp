@@ -35,6 +35,13 @@ CKPY_INLINE typename Op::Run rows_by_sorting(const Op& op, const Block& block, i
   return run;
 }
 
+// Joins neighbouring lanes: those of `a` fill the lower half, and those of `b` the upper.
+template <class Op, class Run>
+CKPY_INLINE Run join_neighbours(const Op& op, const Run& a, const Run& b) {
+  return op.join(Run::from([&](int k) CKPY_LAMBDA { return every_second<0>(a[k], b[k]); }),
+                 Run::from([&](int k) CKPY_LAMBDA { return every_second<1>(a[k], b[k]); }));
+}
+
 // Gives each row a run, and joins them in pairs until each has shrunk to a lane.
 template <class Op>
 CKPY_INLINE typename Op::Run rows_by_tree(const Op& op, const Block& block, int64_t top) {
@@ -43,7 +50,7 @@ CKPY_INLINE typename Op::Run rows_by_tree(const Op& op, const Block& block, int6
   for (int lane = 0; lane < kLanes<V>; ++lane) {
     const int64_t row = smaller(top + lane, block.rows - 1);
     const char* x = access<Op>(block, row, 0).address(kInput);
-    auto run = op.open(nullptr, anchor_of_row<Op>(x, block.columns));
+    auto run = op.open(nullptr, anchor_at<Op>(x, block.columns >= kLanes<V>));
     add_row(op, run, block, row, 0, lane_numbers<V>());
     tree[lane] = run;
   }

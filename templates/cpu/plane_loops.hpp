@@ -5,24 +5,19 @@
 
 namespace ckpy::cpu {
 
-// Joins neighbouring lanes: those of `a` fill the lower half, and those of `b` the upper.
-template <class Op, class Run>
-CKPY_INLINE Run join_neighbours(const Op& op, const Run& a, const Run& b) {
-  return op.join(Run::from([&](int k) CKPY_LAMBDA { return every_second<0>(a[k], b[k]); }),
-                 Run::from([&](int k) CKPY_LAMBDA { return every_second<1>(a[k], b[k]); }));
-}
-
-// The anchor, in every lane, of a run over the `length` elements at `x`.
+// The anchor of a run that begins at `x`, in every lane. To center it, it samples that many
+// vectors, `step` bytes apart.
 template <class Op>
-CKPY_INLINE typename Op::V anchor_of_row(const char* x, int64_t length) {
+CKPY_INLINE typename Op::V anchor_at(const char* x, int64_t samples, int64_t step = 0) {
   using V = typename Op::V;
   using X = typename Op::X;
   const V first = broadcast<V>(Lane<V>(widen(load_element<X>(x))));
   if constexpr (Op::kCenters) {
+    if (samples == 0) return first;
     // Taken about the first value, so that a constant channel comes out exact.
-    if (length >= kLanes<V>) {
-      return first + sum_of_lanes(load<X, V>(x) - first) * (Lane<V>(1) / kLanes<V>);
-    }
+    V distances{};
+    for (int64_t k = 0; k < samples; ++k) distances += load<X, V>(x + k * step) - first;
+    return first + sum_of_lanes(distances) * (1 / Lane<V>(samples * kLanes<V>));
   }
   return first;
 }
@@ -116,22 +111,13 @@ CKPY_INLINE Run add_rows(const Op& op, const Run& opened, const Block& block) {
     }
     add_row(op, run, block, row, chained, slots);
   }
-  CKPY_NO_UNROLL
-  for (int lanes = kLanes<V>; lanes > 1; lanes /= 2) run = join_neighbours(op, run, run);
-  return run;
-}
-
-// The anchor of a run that has no state to go by, from each of the rows that it begins with.
-template <class Op>
-CKPY_INLINE typename Op::V anchor_of_rows(const Block& block, int64_t rows) {
-  using V = typename Op::V;
-  const V first = anchor_of_row<Op>(block.data[kInput], block.columns);
-  V distances{};
-  for (int64_t row = 1; Op::kCenters && row < rows; ++row) {
-    distances +=
-        anchor_of_row<Op>(access<Op>(block, row, 0).address(kInput), block.columns) - first;
+  CKPY_UNROLL
+  for (int step = 1; step < kLanes<V>; step *= 2) {
+    run = op.join(run, Run::from([&](int k) CKPY_LAMBDA {
+                    return permute(run[k], lane_numbers<V>() ^ step);
+                  }));
   }
-  return Op::kCenters && rows > 1 ? first + distances / Lane<V>(rows) : first;
+  return run;
 }
 
 template <class Op, int kChains>
@@ -147,14 +133,18 @@ void accumulate_plane(const Args& args, const Block& block, int64_t index, State
     const bool abreast = piece.rows >= kChains;
     const int64_t band = abreast ? kChains : 1;
     int64_t limit = kRunLength;  // the vectors of one chain
-    V anchor;
+    const int64_t whole = uint64_t(piece.columns) / kLanes<V>;
+    int64_t samples = abreast ? kChains * (whole > 0) : smaller<int64_t>(whole, 4);
     if constexpr (Op::kCenters) {
       // A run is never many times longer than the sample that its center comes from.
-      const int64_t seen = int64_t(state.count);
-      anchor = seen ? broadcast<V>(Lane<V>(state.mean)) : anchor_of_rows<Op>(piece, band);
-      limit = smaller(limit, 16 + (abreast ? seen / kChains : seen));
-    } else {
-      anchor = anchor_of_rows<Op>(piece, band);
+      const int64_t most = 16 * larger<int64_t>(samples, 1) + int64_t(state.count);
+      limit = smaller(limit, abreast ? most / kChains : most);
+      if (state.count != 0) samples = 0;
+    }
+    const int64_t step = abreast ? piece.pitch[kInput] : kLanes<V> * sizeof(typename Op::X);
+    V anchor = anchor_at<Op>(piece.data[kInput], samples, step);
+    if constexpr (Op::kCenters) {
+      if (state.count != 0) anchor = broadcast<V>(Lane<V>(state.mean));
     }
     if (column != 0 || vectors > limit) {
       piece.rows = band;
