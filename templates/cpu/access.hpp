@@ -15,6 +15,12 @@ inline constexpr int64_t kLead = kLeadBytes / Op::kTensors[kInput].item_bytes;
 template <class Op>
 inline constexpr int64_t kOutputLead = kLead<Op> / 4;
 
+// AMD's cores read one long stream faster unaided. Asking for the line just read saves a branch.
+template <class Op>
+CKPY_INLINE int64_t lone_stream_lead() {
+  return is_amd() ? -64 / Op::kTensors[kInput].item_bytes : kLead<Op>;
+}
+
 // The vectors that share a cache line of x, and so need only one prefetch.
 template <class Op>
 inline constexpr int kPerLine = smaller<int>(

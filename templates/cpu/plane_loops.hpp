@@ -98,11 +98,12 @@ CKPY_INLINE Run add_rows(const Op& op, const Run& opened, const Block& block) {
   for (; kChains > 1 && row < block.rows; ++row) {
     Integers<V> slots = lane_numbers<V>() + int(row * block.columns);
     if (chained != 0) {
+      const int64_t lead = lone_stream_lead<Op>();
       auto chains = Fields<Run, kChains>::from([&](int k) CKPY_LAMBDA { return k ? opened : run; });
       for (int64_t column = 0; column < chained; column += kStep) {
         chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
           const auto at = access<Op>(block, row, column + k * kLanes<V>);
-          if (k % kPerLine<Op> == 0) at.prefetch_inputs();
+          if (k % kPerLine<Op> == 0) at.prefetch_inputs(lead);
           op.take(chain, at, slots);
           slots += kLanes<V>;
         });

@@ -16,6 +16,14 @@ inline constexpr bool kCanStream = true;
 inline constexpr bool kCanStream = false;
 #endif
 
+CKPY_INLINE bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // What a streaming store writes at once, and so the alignment that it needs. NumPy gives no more.
 inline constexpr int kStreamedBytes = 16;
 
@@ -46,10 +54,8 @@ inline bool is_resident(const char* address) {
 }
 
 // For dense tensors. It nearly doubles the speed of AMD's cores, and gains nothing on Intel's.
-inline bool streaming_pays([[maybe_unused]] const Launch& launch,
-                           [[maybe_unused]] const Tensor* tensors) {
-#if defined(__AVX2__)
-  if (!launch.cpu.outgrows_cache || !launch.applies || !__builtin_cpu_is("amd")) return false;
+inline bool streaming_pays(const Launch& launch, const Tensor* tensors) {
+  if (!kCanStream || !is_amd() || !launch.cpu.outgrows_cache || !launch.applies) return false;
   const Args& args = launch.args;
   const char* output = args.data[tensors[kOutput].role];
   // Lines that were just read are in the cache already, and so are those of a page just zeroed.
@@ -57,9 +63,6 @@ inline bool streaming_pays([[maybe_unused]] const Launch& launch,
     if (tensors[input].item_bytes != 0 && args.data[tensors[input].role] == output) return false;
   }
   return is_resident(output + args.channels * args.count / 2 * tensors[kOutput].item_bytes);
-#else
-  return false;
-#endif
 }
 
 }  // namespace ckpy::cpu
