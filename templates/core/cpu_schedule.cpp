@@ -137,7 +137,7 @@ class Planner {
     geometry_.group = round_up(smaller(group, kCpuGroupLimit), geometry_.granule);
     const double planes = double(form_.outer * channels_);
     cycles_ = planes * (vectors(form_.inner) + 2) * kVectorCycles * passes();
-    const double runs = double(channels_ * ceil_div<int64_t>(form_.outer, 32));
+    const double runs = double(channels_ * ceil_div<int64_t>(form_.outer, 16));
     if (work_.accumulates) cycles_ += runs * kRunCycles;
   }
 
@@ -226,13 +226,13 @@ class Planner {
     double far = first + second - reused;
     const bool fits_last =
         first / double(channels_) * double(group * threads()) <= last_cache_bytes() / 2;
-    if (held && !fits && fits_last && geometry_.outgrows_cache && spec_.layout == Layout::kPlanes) {
-      far -= first * (1 - kLastCacheByte);
-    }
+    const bool stays_in_last =
+        held && !fits && fits_last && geometry_.outgrows_cache && spec_.layout == Layout::kPlanes;
+    if (stays_in_last) far -= first * (1 - kLastCacheByte);
     if (held && form_.outer > 1 && group < channels_) {
       // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
       const double stretch = double(group * form_.inner * work_.item_bytes);
-      far *= 1 + (fits ? 0.2 : 0.6) * kPageBytes / stretch;
+      far *= 1 + (fits || stays_in_last ? 0.2 : 0.6) * kPageBytes / stretch;
     }
     if (!held && geometry_.table_bytes > device_.unit_cache_bytes / 2) {
       far += double(geometry_.table_bytes) * double(form_.outer + 1);

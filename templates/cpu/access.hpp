@@ -46,6 +46,8 @@ struct Access {
 
   template <class T>
   CKPY_INLINE void write(Slot slot, V values) const {
+    // Two streams of streaming stores would cut each other's lines short.
+    if (kSame<Count, Streamed> && slot != kOutput) return store<T>(address(slot), values);
     store<T>(address(slot), values, count);
   }
 
@@ -64,7 +66,7 @@ struct Access {
   }
 
   CKPY_INLINE void prefetch_outputs(int64_t lead = kOutputLead<Op>) const {
-    if (!kSame<Count, Streamed>) prefetch(kOutput, kSlotCount, lead);
+    prefetch(kSame<Count, Streamed> ? kSecondOutput : kOutput, kSlotCount, lead);
   }
 
   CKPY_INLINE uint32_t read_mask() const {
@@ -102,7 +104,7 @@ CKPY_INLINE Access<Op, Count> access(const Block& block, int64_t row, int64_t co
 template <class Op, class Write>
 CKPY_INLINE void with_best_stores(const Block& block, bool by_rows, Write write) {
   if constexpr (kCanStream) {
-    uintptr_t bits = uintptr_t(block.data[kOutput]) | uintptr_t(block.data[kSecondOutput]);
+    uintptr_t bits = uintptr_t(block.data[kOutput]);
     if (by_rows) bits |= uintptr_t(block.pitch[kOutput]);
     // An ordinary store in each row would fetch its line after all.
     const bool has_ends = by_rows && block.columns % kLanes<typename Op::V> != 0;

@@ -155,29 +155,43 @@ void reduce_columns(const Args& args, const Block& block, int64_t channel) {
   write_runs<Op>(args, runs, channel, block.columns);
 }
 
-// In memory order: that moves data faster than tiles do, and the mask needs it.
+// Two rows at a time, one from each half of the block, share the loads of their coefficients. More
+// would move data slower. A mask must be written in memory order, and streaming stores are slow
+// in any other.
 template <class Op>
 void apply_columns(const Args& args, const Block& block, Table table, int64_t entry) {
   using V = typename Op::V;
   const Op op(args);
   Block line = block;  // a copy, which no store can change
   const bool has_gaps = line.rows > 1 && line.bit_pitch > line.columns;
-  const int64_t input_lead = has_gaps ? line.bit_pitch : kLead<Op>;
-  const int64_t output_lead = has_gaps ? line.bit_pitch : kOutputLead<Op>;
-  const auto write = [&](int64_t column, auto count, bool prefetches) CKPY_LAMBDA {
-    const auto at = access<Op>(line, 0, column, count);
-    if (prefetches) at.prefetch_inputs(input_lead), at.prefetch_outputs(output_lead);
-    op.apply(at, Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
-               return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
-             }));
+  const int64_t half = line.rows / 2;
+  const auto write = [&](int rows, int64_t column, auto count, bool prefetches) CKPY_LAMBDA {
+    const auto coefficients = Fields<V, Op::kCoefficients>::from([&](int k) CKPY_LAMBDA {
+      return load<Lane<V>, V>(table.at<Lane<V>>(k, entry) + column, count);
+    });
+    CKPY_UNROLL
+    for (int k = 0; k < rows; ++k) {
+      const auto at = access<Op>(line, k * half, column, count);
+      if (prefetches) {
+        at.prefetch_inputs(has_gaps ? line.bit_pitch : kLead<Op> / rows);
+        at.prefetch_outputs(has_gaps ? line.bit_pitch : kOutputLead<Op>);
+      }
+      op.apply(at, coefficients);
+    }
   };
   with_best_stores<Op>(line, line.rows > 1, [&](auto whole) CKPY_LAMBDA {
-    for (int64_t row = 0; row < line.rows; ++row, line.move(Op::kTensors, 1, 0)) {
-      const int64_t done = for_each_whole_vector<Op>(
-          0, line.columns,
-          [&](int64_t column, bool prefetches) CKPY_LAMBDA { write(column, whole, prefetches); });
-      if (done < line.columns) write(done, int(line.columns - done), true);
+    constexpr bool kPairs = Op::kPairsRows && kSame<decltype(whole), Whole>;
+    constexpr int kRows = kPairs ? 2 : 1;
+    for (int64_t row = 0; row < line.rows / kRows; ++row, line.move(Op::kTensors, 1, 0)) {
+      const auto visit = [&](int64_t column, bool prefetches)
+                             CKPY_LAMBDA { write(kRows, column, whole, prefetches); };
+      const int64_t done = for_each_whole_vector<Op>(0, line.columns, visit);
+      if (done < line.columns) write(kRows, done, int(line.columns - done), true);
     }
+    if (line.rows % kRows == 0) return;
+    line.move(Op::kTensors, half, 0);
+    for_each_vector<V>(line.columns, [&](int64_t column, auto count)
+                                         CKPY_LAMBDA { write(1, column, count, true); });
   });
 }
 

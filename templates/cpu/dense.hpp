@@ -48,7 +48,7 @@ class Planes final : public Family {
   }
 
  private:
-  static constexpr int64_t kMostStreams = 32, kShortestStreamBytes = 7168;
+  static constexpr int64_t kMostStreams = 16, kShortestStreamBytes = 7168;
 
   // Where the planes are too few to give each chain one, long ones are cut into that many rows.
   void add_planes(Block block, int64_t index, StateRoom* state) const {

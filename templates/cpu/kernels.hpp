@@ -42,7 +42,7 @@ struct Block {
   uint8_t* mask;
   int64_t bit, bit_pitch;
   int64_t rows, columns;
-  bool streams;  // its outputs may bypass the caches
+  bool streams;  // its first output may bypass the caches
 
   // Moves the first element. Only the second output stays null: the loops never test the others.
   CKPY_INLINE void move(const Tensor* tensors, int64_t down, int64_t along) {
