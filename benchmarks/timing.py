@@ -1,6 +1,7 @@
 """Times contenders, by graph replay on a GPU and by the clock on a CPU."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -51,11 +52,15 @@ def _clock(run: Contender) -> float:
 class CpuTimer:
     def __init__(self, setting: Setting) -> None:
         self._round_seconds = _CPU_ROUND_SECONDS / setting.shrink
+        self._draw = random.Random(0)
 
     def measure(
         self, contenders: Mapping[str, Contender], slots: int, check: Check
     ) -> dict[str, Timing]:
-        """Contenders take turns, so that a busy spell of the machine slows them all alike."""
+        """Contenders take turns, so that a busy spell of the machine slows them all alike.
+
+        The order is shuffled, so that none always finds the cache as one other left it.
+        """
         timings = {name: Timing() for name in contenders}
         samples: dict[str, list[float]] = {}
         for name, run in contenders.items():
@@ -70,7 +75,7 @@ class CpuTimer:
             except Exception as error:
                 timings[name].failure = describe(error)
         for _ in range(_CPU_ROUNDS):
-            for name, turns in samples.items():
+            for name, turns in self._draw.sample([*samples.items()], len(samples)):
                 if sum(turns) < _CPU_CONTENDER_SECONDS:
                     turns.append(self._turn(contenders[name]))
         for name, turns in samples.items():

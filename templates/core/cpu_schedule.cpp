@@ -17,6 +17,8 @@ constexpr double kVectorCycles = 2.5, kColumnCycles = 10, kRunCycles = 70, kLine
 constexpr int64_t kWidestColumnPlane = 64;
 // A stretch of memory that is shorter than a page is read at less than the full rate.
 constexpr int64_t kPageBytes = 4096;
+// Shorter planes are bound by their instructions, so the last cache saves them nothing.
+constexpr int64_t kLongPlaneBytes = 512;
 constexpr int64_t kLastCacheBytesPerCore = 4 << 20;
 
 class Planner {
@@ -226,8 +228,9 @@ class Planner {
     double far = first + second - reused;
     const bool fits_last =
         first / double(channels_) * double(group * threads()) <= last_cache_bytes() / 2;
-    const bool stays_in_last =
-        held && !fits && fits_last && geometry_.outgrows_cache && spec_.layout == Layout::kPlanes;
+    const bool stays_in_last = held && !fits && fits_last && geometry_.outgrows_cache &&
+                               spec_.layout == Layout::kPlanes &&
+                               form_.inner * work_.item_bytes >= kLongPlaneBytes;
     if (stays_in_last) far -= first * (1 - kLastCacheByte);
     if (held && form_.outer > 1 && group < channels_) {
       // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
