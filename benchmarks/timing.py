@@ -22,7 +22,8 @@ _SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
 _CPU_ROUNDS = 15
 _CPU_ROUND_SECONDS = 0.005
 _CPU_LONG_SECONDS = 0.02  # what the last contender left in the cache no longer matters
-_CPU_CONTENDER_SECONDS = 0.6  # a slow contender gets fewer turns, and its checked call counts
+_CPU_CONTENDER_SECONDS = 0.6  # a slow contender gets fewer turns
+_CPU_SLOW_SECONDS = 0.12  # a checked call this long counts as a turn
 
 
 @dataclass
@@ -70,7 +71,7 @@ class CpuTimer:
                 outputs = run(0)
                 seconds = time.perf_counter() - start
                 timings[name].error = check(name, outputs)
-                samples[name] = [seconds] * (seconds > _CPU_CONTENDER_SECONDS / 5)
+                samples[name] = [seconds] * (seconds > _CPU_SLOW_SECONDS)
                 del outputs
             except Exception as error:
                 timings[name].failure = describe(error)

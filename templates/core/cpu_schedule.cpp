@@ -139,7 +139,7 @@ class Planner {
     geometry_.group = round_up(smaller(group, kCpuGroupLimit), geometry_.granule);
     const double planes = double(form_.outer * channels_);
     cycles_ = planes * (vectors(form_.inner) + 2) * kVectorCycles * passes();
-    const double runs = double(channels_ * ceil_div<int64_t>(form_.outer, 16));
+    const double runs = double(channels_ * ceil_div(form_.outer, kCpuPlanesPerTurn));
     if (work_.accumulates) cycles_ += runs * kRunCycles;
   }
 

@@ -12,7 +12,8 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "words are loaded as th
 template <class Words, int kChains>
 uint32_t weigh_words(const char* data, Range words, uint32_t start_word) {
   constexpr int kWidth = kLanes<Words>;
-  const auto add = [&](Words& sums, int64_t word, auto count, Words weights) CKPY_LAMBDA {
+  Words sums{};
+  const auto add = [&](int64_t word, auto count, Words weights) CKPY_LAMBDA {
     prefetch(data + 4 * word, kLeadBytes / kChains);
     sums += load_raw<Words>(data + 4 * word, count) * weights;
   };
@@ -22,16 +23,15 @@ uint32_t weigh_words(const char* data, Range words, uint32_t start_word) {
   const int64_t stretch = words.size() / (kChains * kWidth) * kWidth;
   auto weights = Fields<Words, kChains>::from(
       [&](int chain) CKPY_LAMBDA { return weights_at(words.begin + chain * stretch); });
-  Words sums{};
   for (int64_t word = words.begin; word < words.begin + stretch; word += kWidth) {
     weights.for_each([&](Words& own, int chain) CKPY_LAMBDA {
-      add(sums, word + chain * stretch, Whole{}, own);
+      add(word + chain * stretch, Whole{}, own);
       own += kWidth;
     });
   }
   words.begin += kChains * stretch;
   for_each_vector<Words>(words.size(), [&](int64_t offset, auto count) CKPY_LAMBDA {
-    add(sums, words.begin + offset, count, weights_at(words.begin + offset));
+    add(words.begin + offset, count, weights_at(words.begin + offset));
   });
   return sum_of_lanes(sums)[0];
 }

@@ -15,7 +15,7 @@ class Planes final : public Family {
     // The channels take turns over about one run's worth of rows. What a channel prefetches past
     // the end of its planes is then still in the cache when the next one's turn comes.
     const int64_t fitting = divide(kRunLength, divide(form_.inner - 1, kernels.lanes) + 1);
-    const int64_t rows = smaller(larger<int64_t>(fitting, 1) * kernels.chains, kMostStreams);
+    const int64_t rows = smaller(larger<int64_t>(fitting, 1) * kernels.chains, kCpuPlanesPerTurn);
     while (along.size() > 0) {
       const Rectangle piece =
           Rectangle::take(along, form_.inner, channels.size() > 1 ? rows : form_.outer);
@@ -48,7 +48,7 @@ class Planes final : public Family {
   }
 
  private:
-  static constexpr int64_t kMostStreams = 16, kShortestStreamBytes = 7168;
+  static constexpr int64_t kShortestStreamBytes = 7168;
 
   // Where the planes are too few to give each chain one, long ones are cut into that many rows.
   void add_planes(Block block, int64_t index, StateRoom* state) const {

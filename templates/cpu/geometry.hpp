@@ -8,6 +8,8 @@ namespace ckpy {
 
 // The most columns, and so the most channels, that a thread works on at once.
 inline constexpr int64_t kCpuGroupLimit = 1024;
+// The most planes of a channel that are read before the next channel's turn.
+inline constexpr int64_t kCpuPlanesPerTurn = 16;
 // The room for one channel's state over one part.
 inline constexpr int64_t kCpuStateBytes = 48;
 // Scratch up to this size lies on the stack, so that small problems need no workspace.
