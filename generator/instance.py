@@ -38,6 +38,13 @@ class Instance:
     def name(self) -> str:
         return f"{self.kernel.name}_{self.tile.name}"
 
+    @property
+    def takes_whole_columns(self) -> bool:
+        """Whether a GPU thread reduces its columns from top to bottom, with nothing to merge."""
+        tile = self.tile
+        in_one_line = isinstance(tile, Tile) and tile.layout == "columns" and tile.threads[0] == 1
+        return in_one_line and not self.kernel.applies
+
     def check(self, target: Target) -> None:
         """Raises SpecError, with the rule that is broken, unless it can be built for `target`."""
         try:

@@ -129,7 +129,7 @@ struct InstanceSpec {
   int32_t reduced_threads, kept_threads;
   int32_t reduced_slice, kept_slice;
   int32_t vector;
-  bool holds;
+  bool holds, takes_whole_columns;
   int32_t blocks_per_unit;
   int32_t state_bytes, coefficient_bytes;  // per channel, at most
 };
