@@ -36,7 +36,10 @@ def pytest_generate_tests(metafunc):
 
 
 def test_instance(backend, instance, pytestconfig):
-    small = pytestconfig.getoption("small_shapes")
+    check_instance(backend, instance, pytestconfig.getoption("small_shapes"))
+
+
+def check_instance(backend, instance, small):
     if instance.kernel.operation == "checksum":
         _try_checksum(backend, instance, small)
         return

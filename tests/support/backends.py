@@ -56,7 +56,7 @@ class Host:
         return allocation
 
 
-class _Gpu:
+class Gpu:
     name, is_gpu = "gpu", True
 
     @property
@@ -71,7 +71,7 @@ class _Gpu:
         return all(step % array.itemsize == 0 for step in (address_of(array), *array.strides))
 
 
-class TorchGpu(_Gpu):
+class TorchGpu(Gpu):
     def __init__(self, torch):
         self.torch = torch
         properties = torch.cuda.get_device_properties(0)
@@ -104,7 +104,7 @@ class TorchGpu(_Gpu):
         return allocation.cpu().numpy()
 
 
-class CupyGpu(_Gpu):
+class CupyGpu(Gpu):
     def __init__(self, cupy):
         self.cupy = cupy
         properties = cupy.cuda.runtime.getDeviceProperties(0)
