@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from .work import Contender, Setting
 Check = Callable[[str, Sequence[Any]], float]
 
 _GRAPH_CALLS = 8  # at least, so that the gap between two replays does not count
-_REPLAYS = 7
+_GPU_ROUNDS = 5
 _SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
 _CPU_ROUNDS = 15
 _CPU_ROUND_SECONDS = 0.005
@@ -93,8 +93,14 @@ class CpuTimer:
         return statistics.median(later)
 
 
+class _Replay(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+
+
 class GpuTimer:
     def __init__(self) -> None:
+        self._draw = random.Random(0)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -105,23 +111,30 @@ class GpuTimer:
     def measure(
         self, contenders: Mapping[str, Contender], slots: int, check: Check
     ) -> dict[str, Timing]:
+        """All are captured and checked first. Then they take shuffled turns, as on a CPU."""
         memory = torch.cuda.get_device_properties(self._stream.device).total_memory
         if torch.cuda.memory_reserved() > memory / 2:
             self._start_afresh()
             torch.cuda.empty_cache()
-        timings = {}
+        timings, replays = {}, {}
         for name, run in contenders.items():
             torch.cuda.synchronize()
             try:
                 with torch.cuda.stream(self._stream):
-                    seconds, outputs = self._time(run, slots)
+                    seconds, replay, outputs = self._prepare(run, slots)
                     timings[name] = Timing(seconds, check(name, outputs))
+                if replay:
+                    replays[name] = replay
             except Exception as error:
                 timings[name] = Timing(failure=describe(error))
                 self._start_afresh()  # a broken capture may still hold the stream and the pool
+        torch.cuda.synchronize()
+        for name, seconds in self._take_turns(replays).items():
+            timings[name].seconds = seconds
         return timings
 
-    def _time(self, run: Contender, slots: int) -> tuple[float, Sequence[Any]]:
+    def _prepare(self, run: Contender, slots: int) -> tuple[float, _Replay | None, Sequence[Any]]:
+        """The time of a plain call, a graph unless that call is slow, and the outputs to check."""
         outputs: list[Sequence[Any]] = [()] * slots
 
         def call(slot: int = slots - 1) -> None:
@@ -132,10 +145,9 @@ class GpuTimer:
         if once > _SLOW_SECONDS:  # perhaps the host was held up, so look again
             once = self._seconds(call, repeats=3 if once < 10 * _SLOW_SECONDS else 1)
         if once > _SLOW_SECONDS:
-            return once, outputs[-1]
+            return once, None, outputs[-1]
 
-        brief = once < _SLOW_SECONDS / 10
-        calls = slots * math.ceil(_GRAPH_CALLS / slots) if brief else slots
+        calls = slots * math.ceil(_GRAPH_CALLS / slots) if once < _SLOW_SECONDS / 10 else slots
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would also empty the allocator's cache, which takes longer than the rest.
         graph.capture_begin(self._pool, capture_error_mode="relaxed")
@@ -147,7 +159,15 @@ class GpuTimer:
         self._last_graph = graph
         _poison(outputs[-1])
         graph.replay()
-        return self._seconds(graph.replay, _REPLAYS if brief else 3) / calls, outputs[-1]
+        return once, _Replay(graph, calls), outputs[-1]
+
+    def _take_turns(self, replays: Mapping[str, _Replay]) -> dict[str, float]:
+        turns: dict[str, list[float]] = {name: [] for name in replays}
+        for _ in range(_GPU_ROUNDS):
+            for name, (graph, calls) in self._draw.sample([*replays.items()], len(replays)):
+                graph.replay()  # keeps the GPU busy while the next is launched, and is not timed
+                turns[name].append(self._seconds(graph.replay, repeats=1) / calls)
+        return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
     @staticmethod
     def _seconds(launch: Callable[[], None], repeats: int) -> float:
