@@ -56,8 +56,9 @@ def _resident(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
     yield shapes.columns(256, lanes=64, loads=shapes.loads(64), per_unit=2, hold=True)
     yield shapes.planes(512, loads=shapes.loads(64), per_unit=1, hold=True)
     yield shapes.planes(256, loads=shapes.loads(64), per_unit=2, hold=True)
-    if not shapes.kernel.writes_mask:  # small batches, and planes such as 14 x 14
-        yield shapes.planes(128, loads=2, per_unit=6, vector=4, hold=True)
+    if not shapes.kernel.writes_mask:  # for planes such as 14 x 14, and then for small batches
+        yield shapes.planes(256, loads=2, per_unit=4, vector=4, hold=True)
+        yield shapes.planes(128, loads=1, per_unit=8, vector=4, hold=True)
 
 
 def _one_pass(shapes: "_Shapes") -> Iterator[Tile]:
@@ -66,6 +67,8 @@ def _one_pass(shapes: "_Shapes") -> Iterator[Tile]:
     if shapes.kernel.operation == "batchnorm_infer":
         yield shapes.columns(128, lanes=64, loads=loads, per_unit=5)
         if shapes.kernel.tuned and not shapes.kernel.writes_mask:
+            if shapes.vector > 4:
+                yield shapes.columns(128, lanes=64, loads=2, per_unit=8, vector=4)
             yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
 
 

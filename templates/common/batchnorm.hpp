@@ -5,6 +5,29 @@
 
 namespace ckpy {
 
+// One channel of the per-channel tensors.
+template <class T, bool kConverts>
+struct Channel {
+  const Args& args;
+  const Offsets& at;
+
+  CKPY_INLINE T read(int role) const {
+    return kConverts ? args.read<T>(role, at) : load_element<T>(args.data[role] + at.of[role]);
+  }
+  CKPY_INLINE T read_or(int role, T absent) const { return args.has(role) ? read(role) : absent; }
+  CKPY_INLINE void write(int role, T value) const {
+    if (kConverts) return args.write(role, at, value);
+    if (args.has(role)) store_element(args.data[role] + at.of[role], value);
+  }
+};
+
+// Calls `use(channel)`. A branch on each tensor's dtype would be much of a small problem's time.
+template <class T, class Use>
+CKPY_INLINE auto with_channel(const Args& args, const Offsets& at, Use use) {
+  if (args.converts_channels) return use(Channel<T, true>{args, at});
+  return use(Channel<T, false>{args, at});
+}
+
 // y = (x - mean) * gain + bias. Folding the mean into the bias would cancel when it is large.
 template <class T>
 struct Normalization {
@@ -25,13 +48,16 @@ struct GivenStatistics {
   T inv_std;
 
   CKPY_INLINE static GivenStatistics read(const Args& args, const Offsets& at) {
-    const T scale = args.read_or(CKPY_SCALE, at, T(1)), bias = args.read_or(CKPY_BIAS, at, T(0));
     // Forward under CKPY_USE_GLOBAL_STATS runs as infer, on the running statistics.
     const bool running = args.has(CKPY_RUNNING_MEAN), inverted = !running && !args.has(CKPY_VAR);
-    const T mean = running ? args.read<T>(CKPY_RUNNING_MEAN, at) : args.read<T>(CKPY_MEAN, at);
-    const T spread = running    ? args.read<T>(CKPY_RUNNING_VAR, at)
-                     : inverted ? args.read<T>(CKPY_INV_STD, at)
-                                : args.read<T>(CKPY_VAR, at);
+    T scale, bias, mean, spread;
+    with_channel<T>(args, at, [&](auto channel) {
+      scale = channel.read_or(CKPY_SCALE, 1), bias = channel.read_or(CKPY_BIAS, 0);
+      mean = running ? channel.read(CKPY_RUNNING_MEAN) : channel.read(CKPY_MEAN);
+      spread = running    ? channel.read(CKPY_RUNNING_VAR)
+               : inverted ? channel.read(CKPY_INV_STD)
+                          : channel.read(CKPY_VAR);
+    });
     const T inv_std = inverted ? spread : inverse_deviation(args, spread);
     return {{mean, scale * inv_std, bias}, inv_std};
   }
@@ -53,8 +79,10 @@ struct ForwardParameters {
   T scale, bias, running_mean, running_var;
 
   CKPY_INLINE static ForwardParameters read(const Args& args, const Offsets& at) {
-    return {args.read_or(CKPY_SCALE, at, T(1)), args.read_or(CKPY_BIAS, at, T(0)),
-            args.read_or(CKPY_RUNNING_MEAN, at, T(0)), args.read_or(CKPY_RUNNING_VAR, at, T(0))};
+    return with_channel<T>(args, at, [](auto channel) -> ForwardParameters {
+      return {channel.read_or(CKPY_SCALE, 1), channel.read_or(CKPY_BIAS, 0),
+              channel.read_or(CKPY_RUNNING_MEAN, 0), channel.read_or(CKPY_RUNNING_VAR, 0)};
+    });
   }
 
   // Several blocks may finish a channel; exactly one of them `writes`.
@@ -63,13 +91,17 @@ struct ForwardParameters {
     const T variance = batch.variance(larger(batch.count, T(1)));
     const T inv_std = inverse_deviation(args, variance);
     if (writes) {
-      args.write(CKPY_MEAN, at, batch.mean);
-      args.write(CKPY_INV_STD, at, inv_std);
       const bool corrected = args.option[CKPY_UNBIASED] && batch.count > 1;
       const T tracked = corrected ? batch.variance(batch.count - 1) : variance;
       const T momentum = batch.count == 0 ? T(0) : T(args.scalar[CKPY_MOMENTUM]);
-      args.write(CKPY_NEXT_RUNNING_MEAN, at, (1 - momentum) * running_mean + momentum * batch.mean);
-      args.write(CKPY_NEXT_RUNNING_VAR, at, (1 - momentum) * running_var + momentum * tracked);
+      const T next_mean = (1 - momentum) * running_mean + momentum * batch.mean;
+      const T next_var = (1 - momentum) * running_var + momentum * tracked;
+      with_channel<T>(args, at, [&](auto channel) {
+        channel.write(CKPY_MEAN, batch.mean);
+        channel.write(CKPY_INV_STD, inv_std);
+        channel.write(CKPY_NEXT_RUNNING_MEAN, next_mean);
+        channel.write(CKPY_NEXT_RUNNING_VAR, next_var);
+      });
     }
     return {batch.mean, scale * inv_std, bias};
   }
@@ -125,8 +157,10 @@ CKPY_INLINE InputGradient<T> finish_backward(const Args& args, const Offsets& at
     count = args.read<T>(CKPY_TOTAL_COUNT, at);
   }
   if (writes) {
-    args.write(CKPY_DSCALE, at, dscale);
-    args.write(CKPY_DBIAS, at, dbias);
+    with_channel<T>(args, at, [&](auto channel) {
+      channel.write(CKPY_DSCALE, dscale);
+      channel.write(CKPY_DBIAS, dbias);
+    });
   }
   return {given.normalize, dbias / count, dscale * given.inv_std / count};
 }

@@ -46,6 +46,7 @@ struct Args {
   char* data[CKPY_ROLE_COUNT];              // null where absent
   int64_t channel_stride[CKPY_ROLE_COUNT];  // bytes, where the problem has a Form
   int8_t dtype[CKPY_ROLE_COUNT];
+  bool converts_channels;  // whether any per-channel tensor has another dtype than the sums
   int32_t option[CKPY_OPTION_COUNT];
   double scalar[CKPY_SCALAR_COUNT];  // CKPY_START_WORD is already below 2^32
   Form form;
@@ -65,11 +66,6 @@ struct Args {
   template <class T>
   CKPY_INLINE T read(int role, const Offsets& at) const {
     return load_real<T>(data[role] + at.of[role], dtype[role]);
-  }
-
-  template <class T>
-  CKPY_INLINE T read_or(int role, const Offsets& at, T absent) const {
-    return has(role) ? read<T>(role, at) : absent;
   }
 
   template <class T>

@@ -195,6 +195,8 @@ Work fold(const ckpy_problem& problem) {
   Args& args = work.args;
   for (ckpy_role role = 0; role < CKPY_ROLE_COUNT; ++role) {
     args.dtype[role] = int8_t(problem.tensors[role].dtype);
+    const bool per_channel = problem.has(role) && problem.use(role).shape == RoleUse::kPerChannel;
+    args.converts_channels |= per_channel && args.dtype[role] != problem.sum_dtype();
   }
   memcpy(args.option, problem.options, sizeof(args.option));
   memcpy(args.scalar, problem.scalars, sizeof(args.scalar));

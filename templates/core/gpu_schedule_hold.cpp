@@ -23,6 +23,10 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const int64_t at_once = ceil_div(tiling.slabs, rounds);
   // Blocks that wait for no other need not all be resident.
   deal_rows(pass, splits, splits > 1 ? at_once : tiling.slabs);
+  pass.starts_early = suits_early_start(device, pass.blocks, double(resident));
+  if (facts.spec.layout == Layout::kPlanes) {  // the team also merges the splits
+    pass.team_shift = larger(pass.team_shift, team_shift_for(facts.block, splits));
+  }
 
   const int64_t steps = ceil_div(pass.rows, tiling.lines * splits);
   const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);

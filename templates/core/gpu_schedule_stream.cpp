@@ -45,6 +45,7 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
     if (best.seconds > 0 && seconds >= best.seconds) continue;
     best = {tiling.pass, seconds};
     deal_rows(best.pass, splits, tiling.slabs);
+    best.pass.starts_early = suits_early_start(facts.device, best.pass.blocks, resident);
     best.pass.shared_bytes = tiling.scratch_bytes;
   }
   return best;

@@ -39,6 +39,11 @@ T shuffle_down(T value, int distance) {
   return value;
 }
 
+template <class T>
+T shuffle_from_first(T value, int width) {
+  return shuffle_down(value, -(thread_index() % width));
+}
+
 template <int kCount>
 Words<kCount> load_last(const Words<kCount>* address) {
   return *address;

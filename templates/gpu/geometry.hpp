@@ -34,6 +34,7 @@ struct Divisor {
 // A row is a folded row of x (columns), a vector (planes) or an element (strided).
 struct GpuPass {
   int32_t blocks, shared_bytes;
+  bool starts_early;  // a first pass: see Grid::starts_early
   Divisor groups;  // slabs in progress at once; block b has group b % groups and split b / groups
   int32_t slabs, splits;
   int32_t slab_channels;  // at most one for each thread

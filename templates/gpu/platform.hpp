@@ -4,7 +4,7 @@
 //   thread_index(), block_index(), block_size(), block_count(), shared_memory()
 //   await_earlier_kernels(): before a kernel first touches memory
 //   block_sync(), grid_sync(), arrive_and_wait(counter, arrivals)
-//   shuffle_down(value, distance): every lane of the wave calls it
+//   shuffle_down(value, distance), shuffle_from_first(value, width): the whole wave calls them
 //   load_last(address), store_streaming(address, words): for data that is not read again soon
 //   CopyPolicy, copy_async(shared, global, policy), commit_copies(), wait_for_copies<pending>()
 //   allow_shared_memory(kernel), launch_kernel(kernel, grid, params)
@@ -24,8 +24,7 @@ struct alignas(4 * kCount) Words {
 struct Grid {
   int blocks, threads, shared_bytes;
   void* stream;
-  // Where the device can, it starts while the kernel before it ends. That does not suit a few long
-  // blocks for each unit, which would crowd onto the units that come free first.
+  // Where the device can, it starts while the kernel before it ends.
   bool starts_early = true;
   bool cooperative = false;  // all blocks are resident at once, and may wait for one another
 };

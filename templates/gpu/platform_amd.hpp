@@ -46,6 +46,10 @@ CKPY_DEVICE uint32_t shuffle_word_down(uint32_t word, int distance) {
   return __builtin_amdgcn_ds_bpermute((thread_index() + distance) % kWave * 4, word);
 }
 
+CKPY_DEVICE uint32_t shuffle_word_from_first(uint32_t word, int width) {
+  return __builtin_amdgcn_ds_bpermute((thread_index() % kWave & -width) * 4, word);
+}
+
 template <int kCount>
 using NativeWords = uint32_t __attribute__((ext_vector_type(kCount)));
 

@@ -28,8 +28,9 @@ CKPY_DEVICE const Params& in_place(const Params& params) {
 // From Hopper on, a kernel may start early, which hides its launch.
 CKPY_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  // Any sooner, and a queue of waiting kernels would crowd each one's blocks onto a few units.
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -46,6 +47,10 @@ CKPY_DEVICE void arrive_and_wait(uint32_t* counter, uint32_t arrivals) {
 
 CKPY_DEVICE uint32_t shuffle_word_down(uint32_t word, int distance) {
   return __shfl_down_sync(~0u, word, distance);
+}
+
+CKPY_DEVICE uint32_t shuffle_word_from_first(uint32_t word, int width) {
+  return __shfl_sync(~0u, word, 0, width);
 }
 
 template <int kCount>

@@ -20,19 +20,10 @@ CKPY_DEVICE T* shared_array(int byte_offset) {
   return reinterpret_cast<T*>(shared_memory() + byte_offset);
 }
 
-// Leaves in the first of each `width` lanes the merge of them all. The whole wave calls it.
-template <class State, class Merge>
-CKPY_DEVICE State merge_lanes(State state, int width, Merge merge) {
-  CKPY_NO_UNROLL
-  for (int distance = width / 2; distance > 0; distance /= 2) {
-    state = merge(state, shuffle_down(state, distance));
-  }
-  return state;
-}
-
 // How many states are merged: each `enter`s, entries `join`, and the last one `leave`s.
 template <class Op, class State>
 struct Pool {
+  static constexpr bool kNeedsFullest = false;
   const Op& op;
 
   CKPY_DEVICE Pool(const Op& op, const State&) : op(op) {}
@@ -46,6 +37,7 @@ struct Pool {
 template <class Op, class T>
 struct Pool<Op, MomentState<T>> {
   using State = MomentState<T>;
+  static constexpr bool kNeedsFullest = true;
   const T shift;
 
   CKPY_DEVICE Pool(const Op&, const State& fullest) : shift(fullest.mean) {}
@@ -61,6 +53,20 @@ struct Pool<Op, MomentState<T>> {
     return {sums.count, shift + step, sums.squares - step * sums.mean};
   }
 };
+
+// Leaves in the first of each `kWidth` lanes the merge of them all, of which none is fuller than
+// that first. The whole wave calls it.
+template <int kWidth, class Op, class State>
+CKPY_DEVICE State merge_lanes(const Op& op, State state) {
+  const Pool<Op, State> pool(
+      op, Pool<Op, State>::kNeedsFullest ? shuffle_from_first(state, kWidth) : state);
+  State entry = pool.enter(state);
+  CKPY_UNROLL
+  for (int distance = kWidth / 2; distance > 0; distance /= 2) {
+    entry = pool.join(entry, shuffle_down(entry, distance));
+  }
+  return pool.leave(entry);
+}
 
 // Neighbouring threads that look after one of a block's channels. The first of them leads.
 struct Team {
@@ -93,8 +99,11 @@ struct Team {
       CKPY_UNROLL
       for (const State& state : batch) merged = pool.join(merged, pool.enter(state));
     }
-    const auto join = [&](State a, State b) { return pool.join(a, b); };
-    return pool.leave(merge_lanes(merged, size, join));
+    CKPY_NO_UNROLL
+    for (int distance = size / 2; distance > 0; distance /= 2) {
+      merged = pool.join(merged, shuffle_down(merged, distance));
+    }
+    return pool.leave(merged);
   }
 };
 

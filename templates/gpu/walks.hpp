@@ -234,8 +234,7 @@ struct PlanesWalk : Rows {
   CKPY_DEVICE auto merge(const Op& op, typename Op::State (&states)[1], Team team) const {
     constexpr int kWidth = kLanes < kWave ? kLanes : kWave, kPosts = kLanes / kWidth;
     using State = typename Op::State;
-    const State merged =
-        merge_lanes(states[0], kWidth, [&](State a, State b) { return op.merge(a, b); });
+    const State merged = merge_lanes<kWidth>(op, states[0]);
     State* posted = shared_array<State>(0);
     if (lane % kWidth == 0) posted[thread_index() / kWidth] = merged;
     block_sync();
