@@ -62,14 +62,19 @@ def _resident(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
 
 
 def _one_pass(shapes: "_Shapes") -> Iterator[Tile]:
-    loads = shapes.loads(64 if shapes.kernel.tuned else 16)
+    kernel = shapes.kernel
+    loads = shapes.loads(64 if kernel.tuned else 16)
     yield shapes.planes(256, loads=max(1, loads // 2), per_unit=5)
-    if shapes.kernel.operation == "batchnorm_infer":
-        yield shapes.columns(128, lanes=64, loads=loads, per_unit=5)
-        if shapes.kernel.tuned and not shapes.kernel.writes_mask:
-            if shapes.vector > 4:
-                yield shapes.columns(128, lanes=64, loads=2, per_unit=8, vector=4)
-            yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
+    if kernel.operation != "batchnorm_infer":
+        return
+    if kernel.tuned and kernel.writes_mask:  # the residual doubles the bytes of each load
+        yield shapes.columns(128, lanes=64, loads=loads // 2, per_unit=8)
+        return
+    yield shapes.columns(128, lanes=64, loads=loads, per_unit=5)
+    if kernel.tuned:
+        if shapes.vector > 4:
+            yield shapes.columns(128, lanes=64, loads=2, per_unit=8, vector=4)
+        yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
 
 
 def _fits(tile: Tile, kernel: Kernel, target: Target) -> bool:

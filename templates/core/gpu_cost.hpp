@@ -1,4 +1,5 @@
-// What things cost on a GPU. The constants are fitted to timings on an H100.
+// What things cost on a GPU. The constants are fitted together to timings on an H100, so each
+// is a weight in this model rather than a measure of the chip.
 #pragma once
 
 #include "core/gpu_tiling.hpp"
@@ -6,45 +7,65 @@
 namespace ckpy::cost {
 
 // Seconds.
-constexpr double kLaunch = 2.1e-6;
-constexpr double kLatency = 5.61e-7;       // of one trip to memory
-constexpr double kBarrier = 1.77e-6;       // blocks publish, meet and read back
-constexpr double kRound = 2.57e-7;         // a resident block drains and starts on its next slab
-constexpr double kPartialByte = 5.76e-11;  // a block reads one byte of partial states
-constexpr double kInstruction = 3.71e-12;  // a unit issues one instruction for one thread
+constexpr double kLaunch = 1.65e-6;
+constexpr double kLateStart = 3.91e-7;  // more, if it cannot overlap the kernel before it
+constexpr double kMergeLaunch = 2.07e-6;
+constexpr double kApplyLaunch = 1.93e-6;
+constexpr double kLatency = 3.44e-7;       // of one trip to memory
+constexpr double kBarrier = 1.3e-6;        // blocks publish, meet and read back
+constexpr double kRound = 3.89e-7;         // a resident block drains and starts on its next slab
+constexpr double kSplitRound = 1.61e-6;    // the same, where it then waits for others
+constexpr double kPartialByte = 5.33e-11;  // a block reads one byte of partial states
+constexpr double kInstruction = 4.5e-12;   // a unit issues one instruction for one thread
 
 // Memory.
-constexpr double kReadShare = 0.926;     // of the rated speed, that reading reaches
-constexpr double kWriteCost = 1.05;      // a byte written, against one read
-constexpr double kUnitShare = 1.93;      // a unit alone can pull this many times its even share
-constexpr double kCacheShare = 0.341;    // of the last cache, that survives from pass to pass
-constexpr double kCachedByte = 0.403;    // a byte from that cache, against one from memory
-constexpr double kReturnByte = 1.06;     // a byte that a resident block goes back for
-constexpr double kCrowdedByte = 1.04;    // a byte of columns whose splits share a unit
-constexpr double kShortRunBytes = 3.74;  // lost each time that a tile moves on within a long row
-// Bytes lost on each piece of a row: to straddling sectors, to being shorter than a cache line, and
-// to the rest of its row being read at another time.
-constexpr double kStraddleBytes = 26.9;
-constexpr double kShortPieceBytes = 5.95;
-constexpr double kLonePieceBytes = 3.61;
+constexpr double kReadShare = 0.991;     // of the rated speed, that reading reaches
+constexpr double kUnitShare = 2.16;      // a unit alone can pull this many times its even share
+constexpr double kCacheShare = 0.215;    // of the last cache, that survives from pass to pass
+constexpr double kReturnByte = 1.18;     // a byte that a resident block goes back for
+constexpr double kBypassByte = 1.36;     // one that bypasses its ring: a residual, a mask
+constexpr double kCrowdedByte = 1.1;     // a byte of columns whose splits share a unit
+constexpr double kShortRunBytes = 38.8;  // lost each time that a tile moves on within a long row
 
-// Instructions of one thread: to address a vector, and for each value in it.
-constexpr double kColumnsAddress = 14.1;
-constexpr double kPlanesAddress = 10.2;
-constexpr double kStridedAddress = 12.2;  // per loop
-constexpr double kValue = 2.78;
-constexpr double kEdgeValue = 30;      // all told, for an element outside the vectors
-constexpr double kOutput = 30;         // to finish an output
-constexpr double kNarrowValue = 24.1;  // through shared memory
-constexpr double kApplySetup = 203;    // once for each thread
-constexpr double kApplyColumn = 44.9;  // for each word of a slab's coefficients
-constexpr double kAccumulateSetup = 288;
-constexpr double kPostedState = 26.1;  // for each state that goes through shared memory
+// Bytes lost on each piece of a row: to straddling sectors, and to being a single one.
+constexpr double kStraddleBytes = 10.8;
+constexpr double kShortPieceBytes = 7;
+// Blocks that share a cache line each fetch it once they drift apart: by half after so many tiles.
+constexpr double kDriftBytes = 23.3;
+constexpr double kDriftTiles = 39.5;
+constexpr double kApplyDriftTiles = 4;  // what a second pass counts as, for its writes
+// Where a piece shares its lines, or its bursts, with one of another round.
+constexpr double kSharedLineBytes = 33.1;
+constexpr double kSharedBurstBytes = 16.8;
+
+// Instructions of one thread.
+constexpr double kColumnsAddress = 5.9;  // to address a vector
+constexpr double kPlanesAddress = 10.3;
+constexpr double kStridedAddress = 17.5;  // per loop
+constexpr double kAddValue = 0.443;
+constexpr double kWriteValue = 0.194;
+constexpr double kTileLoad = 0.893;     // for each load of a tile, whether it has data or not
+constexpr double kCloseState = 4.29;    // at the end of each tile
+constexpr double kEdgeValue = 71.3;     // all told, for an element outside the vectors
+constexpr double kRowOutput = 43.1;     // to finish the output of a narrow row
+constexpr double kColumnOutput = 79.4;  // that of a whole column
+constexpr double kNarrowValue = 8.24;   // through shared memory
+constexpr double kApplySetup = 31.1;
+constexpr double kApplyColumn = 0.264;  // for each word of a slab's coefficients
+constexpr double kAccumulateSetup = 144;
+constexpr double kHoldSetup = 172;     // more, for a resident block
+constexpr double kPostedState = 11.7;  // for each state that goes through shared memory
+constexpr double kGatherStep = 11.9;   // for each step of a team's merge
+// Against a sum: in the first pass, and to finish an output.
+constexpr double kMomentsWork = 1.73;
+constexpr double kIndexedWork = 8.02;
+constexpr double kIndexedOutput = 1.69;
 // With this few threads on a unit, it issues at half speed.
-constexpr double kHidingThreads = 448;
+constexpr double kHidingThreads = 198;
 
-constexpr double kImperfectOverlap = 0.116;  // the share of the lesser limits that still shows
-constexpr double kLastWave = 0.0246;         // the share of a last, partial wave that runs alone
+// Memory and threads overlap imperfectly: their times add up as a norm of this order.
+constexpr double kOverlapOrder = 1.64;
+constexpr double kLastWave = 0.276;  // the share of a last, partial wave that runs alone
 
 // Equal blocks, of which `resident` run at a time.
 struct Blocks {
@@ -64,10 +85,9 @@ inline double seconds(const TileFacts& facts, const Blocks& blocks) {
     const double on_unit = double(int64_t((count + units - 1) / units));
     const double memory = larger(count, on_unit * units / kUnitShare) * blocks.bytes /
                           (facts.device.bytes_per_second * kReadShare);
-    const double issue = issue_seconds(facts, on_unit, blocks.instructions);
-    const double latency = blocks.trips * kLatency;
-    const double worst = larger(memory, larger(issue, latency));
-    return worst + kImperfectOverlap * (memory + issue + latency - worst);
+    const double threads =
+        issue_seconds(facts, on_unit, blocks.instructions) + blocks.trips * kLatency;
+    return pow(pow(memory, kOverlapOrder) + pow(threads, kOverlapOrder), 1 / kOverlapOrder);
   };
   const double full_waves = double(int64_t(blocks.count / blocks.resident));
   const double rest = blocks.count - full_waves * blocks.resident;
@@ -76,31 +96,64 @@ inline double seconds(const TileFacts& facts, const Blocks& blocks) {
   return wave(blocks.resident) * blocks.count / blocks.resident + kLastWave * last;
 }
 
-// For pieces of `bytes` that lie `pitch` apart. `alone`: their neighbours are read much later.
-inline double piece_efficiency(int64_t bytes, int64_t pitch, bool alone) {
-  if (bytes >= pitch) return 1;
-  return bytes / (bytes + ((bytes | pitch) % 32 != 0) * kStraddleBytes +
-                  (bytes < 128) * kShortPieceBytes + alone * kLonePieceBytes);
+// For a block that reads that many tiles of its slab.
+inline double piece_efficiency(const Tiling& tiling, double tiles) {
+  const int64_t bytes = tiling.piece_bytes, alignment = bytes | tiling.pitch_bytes;
+  if (bytes >= tiling.pitch_bytes) return 1;
+  const double drift = kDriftBytes * tiles / (tiles + kDriftTiles);
+  return bytes / (bytes + (alignment % 32 != 0) * kStraddleBytes + (bytes < 64) * kShortPieceBytes +
+                  (alignment % 128 != 0) * drift);
 }
 
-// What the second pass moves for one element, with writes at their higher price.
-inline double apply_bytes(const TileFacts& facts) {
-  return facts.work.apply_bytes + (kWriteCost - 1) * facts.work.gradient_item_bytes;
+// For a round that takes that many slabs side by side.
+inline double round_efficiency(const Tiling& tiling, int64_t slabs) {
+  const int64_t bytes = tiling.piece_bytes * slabs, alignment = bytes | tiling.pitch_bytes;
+  if (bytes >= tiling.pitch_bytes) return 1;
+  return bytes / (bytes + (alignment % 128 != 0) * kSharedLineBytes +
+                  (alignment % 64 != 0) * kSharedBurstBytes);
 }
 
-// Instructions that one thread spends on one vector in one pass.
-inline double vector_instructions(const TileFacts& facts) {
+inline double work_factor(const Work& work) {
+  if (work.tracks_indices) return kIndexedWork;
+  const bool moments = work.operation == CKPY_MOMENTS || work.operation == CKPY_BATCHNORM_FORWARD;
+  return moments ? kMomentsWork : 1;
+}
+
+inline double output_factor(const Work& work) { return work.tracks_indices ? kIndexedOutput : 1; }
+
+// Instructions that one thread spends on one vector of one tensor.
+inline double vector_instructions(const TileFacts& facts, double per_value) {
   const Layout layout = facts.spec.layout;
   const double address = layout == Layout::kStrided  ? kStridedAddress * facts.work.nest.rank
                          : layout == Layout::kPlanes ? kPlanesAddress
                                                      : kColumnsAddress;
-  return address + kValue * facts.spec.vector * facts.held_bytes / facts.work.item_bytes;
+  return address + per_value * facts.spec.vector;
+}
+
+// Instructions that one thread spends on `steps` steps of the first pass.
+inline double accumulate_instructions(const TileFacts& facts, int64_t steps) {
+  const double work = work_factor(facts.work),
+               tiles = double(ceil_div<int64_t>(steps, facts.loads));
+  const double tensors = facts.work.accumulate_bytes / facts.work.item_bytes;
+  return steps * tensors * vector_instructions(facts, kAddValue * work) +
+         tiles * (facts.loads * kTileLoad + facts.spec.kept_slice * kCloseState * work);
+}
+
+inline double apply_instructions(const TileFacts& facts, int64_t steps) {
+  const double tensors = facts.work.apply_bytes / facts.work.item_bytes;
+  return steps * tensors * vector_instructions(facts, kWriteValue);
 }
 
 // Instructions that a block spends setting out and merging its threads' states.
 inline double merge_instructions(const TileFacts& facts, const Tiling& tiling) {
-  const int stages = 1 + (tiling.pass.fold * tiling.pass.inner.value > 1);
-  return facts.block * kAccumulateSetup + kPostedState * tiling.block_states * stages;
+  const GpuPass& pass = tiling.pass;
+  // A channel of several columns is merged in a second stage.
+  const int64_t columns = pass.fold * pass.inner.value;
+  const int64_t steps =
+      pass.column_team_shift + (columns > 1 ? pass.team_shift + (columns >> pass.team_shift) : 0);
+  const double merging = kPostedState * tiling.block_states * (columns > 1 ? 2 : 1) +
+                         kGatherStep * facts.block * steps;
+  return facts.block * kAccumulateSetup + merging * work_factor(facts.work);
 }
 
 }  // namespace ckpy::cost

@@ -110,7 +110,8 @@ const char* tile_planes(const TileFacts& facts, Tilings& tilings) {
   tiling.row_elements =
       double(form.inner) / larger<int64_t>(vectors, 1) * form.channels / tiling.slabs;
   tiling.block_states = facts.block / smaller(tiling.lines, kWaveSize);
-  pass.team_shift = team_shift_for(facts.block / pass.slab_channels, tiling.lines / kWaveSize);
+  pass.team_shift =
+      team_shift_for(facts.block / pass.slab_channels, tiling.lines / kWaveSize / kPostsPerMember);
   tiling.piece_bytes = pass.slab_channels * form.inner * facts.work.item_bytes;
   tiling.pitch_bytes = form.outer > 1 ? form.outer_stride * facts.work.item_bytes : 0;
   tiling.edges = form.outer * edges * pass.slab_channels;

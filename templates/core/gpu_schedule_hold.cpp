@@ -14,16 +14,45 @@ int64_t tile_bytes_of(const TileFacts& facts) {
   return int64_t(facts.block) * facts.loads * facts.spec.vector * facts.held_bytes;
 }
 
+// A block that starts early takes whatever place comes free. Where the blocks leave no room for
+// the next kernel's, each asks for so much shared memory that no unit takes more than its share.
+int64_t bytes_that_spread(const TileFacts& facts, int64_t blocks) {
+  const int64_t share = ceil_div<int64_t>(blocks, facts.device.units);
+  if (share == 1 || share > facts.blocks_per_unit() || 2 * share <= facts.blocks_per_unit())
+    return 0;
+  return facts.device.shared_bytes_per_unit / (share + 1);
+}
+
+// What a block moves for one slab, with each byte at its price.
+double slab_bytes(const TileFacts& facts, double elements, double held_share, int64_t blocks) {
+  const Work& work = facts.work;
+  const double once = work.accumulate_bytes + work.apply_bytes - facts.held_bytes;
+  const double bypassing = work.apply_bytes - facts.held_bytes - work.gradient_item_bytes;
+  const double again = (1 - held_share) * elements * facts.held_bytes;
+  const double cached = smaller(again, cost::kCacheShare * facts.device.cache_bytes / blocks);
+  return elements * (once + bypassing * (cost::kBypassByte - 1)) + again * cost::kReturnByte -
+         cached;
+}
+
+// Between a slab's two passes, when a block moves nothing.
+double pause_seconds(const TileFacts& facts, const Tiling& tiling, int64_t splits, double on_unit) {
+  const double instructions =
+      cost::merge_instructions(facts, tiling) + facts.block * cost::kHoldSetup;
+  const double merge = cost::issue_seconds(facts, on_unit, instructions);
+  if (splits == 1) return merge;
+  const double partial_bytes = double(tiling.pass.slab_channels) * splits * facts.spec.state_bytes;
+  // With more blocks to a unit, each has the registers for fewer partial states at a time.
+  return merge + cost::kBarrier + cost::kPartialByte * partial_bytes * facts.blocks_per_unit();
+}
+
 Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tiles, int64_t splits) {
-  const ckpy_device& device = facts.device;
-  const int64_t resident = int64_t(device.units) * facts.blocks_per_unit();
+  const int64_t resident = int64_t(facts.device.units) * facts.blocks_per_unit();
   Residence residence{tiling.pass};
   GpuPass& pass = residence.pass;
   const int64_t rounds = ceil_div(tiling.slabs, resident / splits);
-  const int64_t at_once = ceil_div(tiling.slabs, rounds);
+  const int64_t at_once = ceil_div(tiling.slabs, rounds), blocks = at_once * splits;
   // Blocks that wait for no other need not all be resident.
   deal_rows(pass, splits, splits > 1 ? at_once : tiling.slabs);
-  pass.starts_early = suits_early_start(device, pass.blocks, double(resident));
   if (facts.spec.layout == Layout::kPlanes) {  // the team also merges the splits
     pass.team_shift = larger(pass.team_shift, team_shift_for(facts.block, splits));
   }
@@ -31,34 +60,26 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const int64_t steps = ceil_div(pass.rows, tiling.lines * splits);
   const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
   pass.ring_tiles = int32_t(larger<int64_t>(smaller(tiles, most_tiles), kRingDepth + 1));
-  pass.shared_bytes = int32_t(tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts));
-  const double elements = double(pass.rows) / splits * tiling.row_elements;
-  const double cache_bytes = double(device.cache_bytes) / double(at_once * splits);
-
+  const int64_t needed = tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts);
+  pass.shared_bytes = int32_t(larger(needed, bytes_that_spread(facts, pass.blocks)));
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
-  const double again = (1 - residence.held_share) * elements * facts.held_bytes;
-  const double cached = smaller(again, cost::kCacheShare * cache_bytes);
-  const double once =
-      elements * (facts.work.accumulate_bytes + cost::apply_bytes(facts) - facts.held_bytes);
-  const double on_unit = double(ceil_div<int64_t>(at_once * splits, device.units));
+
+  const double elements = double(pass.rows) / splits * tiling.row_elements;
+  const double on_unit = double(ceil_div<int64_t>(blocks, facts.device.units));
   const bool crowded = on_unit > 1 && splits > 1 && facts.spec.layout == Layout::kColumns;
-  const double efficiency =
-      cost::piece_efficiency(tiling.piece_bytes * at_once, tiling.pitch_bytes, true) *
-      cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false) /
-      (crowded ? cost::kCrowdedByte : 1);
-  const cost::Blocks round{
-      double(at_once * splits), double(resident),
-      (once + again * cost::kReturnByte - cached * (1 - cost::kCachedByte)) / efficiency,
-      double(tiles) * 2 / (kRingDepth + 1),
-      2.0 * steps * facts.block * cost::vector_instructions(facts)};
-  double pause = cost::issue_seconds(facts, on_unit, cost::merge_instructions(facts, tiling));
-  if (splits > 1) {
-    pause += cost::kBarrier +
-             cost::kPartialByte * on_unit * pass.slab_channels * splits * facts.spec.state_bytes;
-  }
-  // While one block of a unit pauses, another may keep memory busy.
-  const double later_pauses = (pause + cost::kRound) * (rounds - 1) / (splits > 1 ? 1 : on_unit);
-  residence.seconds = cost::kLaunch + pause + later_pauses +
+  const double efficiency = cost::piece_efficiency(tiling, tiles) *
+                            cost::round_efficiency(tiling, at_once) /
+                            (crowded ? cost::kCrowdedByte : 1);
+  const double instructions =
+      cost::accumulate_instructions(facts, steps) + cost::apply_instructions(facts, steps);
+  const cost::Blocks round{double(blocks), double(resident),
+                           slab_bytes(facts, elements, residence.held_share, blocks) / efficiency,
+                           double(tiles) * 2 / (kRingDepth + 1), facts.block * instructions};
+  const double pause = pause_seconds(facts, tiling, splits, on_unit);
+  // While one block of a unit pauses, another that does not wait for it may keep memory busy.
+  const double later_pause =
+      splits > 1 ? pause + cost::kSplitRound : (pause + cost::kRound) / on_unit;
+  residence.seconds = cost::kLaunch + pause + later_pause * (rounds - 1) +
                       cost::seconds(facts, round) * (rounds + double(pass.slabs) / at_once) / 2;
   if (steps > kMaxSteps) residence.seconds = 0;
   return residence;

@@ -13,39 +13,46 @@ struct PricedPass {
 
 double merge_seconds(const TileFacts& facts, int64_t splits) {
   const double states = double(facts.work.args.channels) * splits;
-  return cost::kLaunch + cost::kLatency * splits / 256.0 +
+  return cost::kMergeLaunch + cost::kLatency * splits / 256.0 +
          2 * states * facts.spec.state_bytes / facts.device.bytes_per_second;
+}
+
+// A block that starts early takes whatever place comes free. Unless the blocks leave room for the
+// next kernel's, or fill every place, they would be spread unevenly over the units.
+bool suits_early_start(const ckpy_device& device, int64_t blocks, double resident) {
+  return blocks <= larger<double>(device.units, resident / 2) || blocks > 0.94 * resident;
 }
 
 PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
   const double resident = facts.resident_blocks(tiling.scratch_bytes);
   const int64_t all_steps = ceil_div<int64_t>(tiling.pass.rows, tiling.lines);
-  double efficiency = cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
-  if (facts.spec.layout == Layout::kPlanes) {
-    efficiency /= 1 + cost::kShortRunBytes /
-                          (tiling.lines * facts.spec.reduced_slice * facts.work.item_bytes);
-  }
+  const double run_bytes = double(tiling.lines) * facts.spec.reduced_slice * facts.work.item_bytes;
+  const double byte_price =
+      facts.spec.layout == Layout::kPlanes ? 1 + cost::kShortRunBytes / run_bytes : 1;
   PricedPass best;
   for (double waves : {0.0, 0.25, 0.5, 1.0, 2.0, 4.0}) {
     int64_t splits = smaller(int64_t(waves * resident / tiling.pass.slabs),
                              ceil_div<int64_t>(all_steps, facts.loads));
     splits = larger(splits, all_steps / kMaxSteps + 1);
     if (splits > kMaxBlocks / larger<int64_t>(tiling.slabs, facts.block)) continue;
-    const int64_t steps = ceil_div(all_steps, splits);
+    const int64_t steps = ceil_div(all_steps, splits),
+                  tiles = ceil_div<int64_t>(steps, facts.loads);
     const double elements = double(tiling.pass.rows) / splits * tiling.row_elements;
     const double edges = double(tiling.edges) / splits;
     const cost::Blocks blocks{
         double(tiling.slabs) * splits, resident,
-        elements * facts.work.accumulate_bytes / efficiency,
-        double(ceil_div<int64_t>(steps, facts.loads)) + (edges > 0) + edges / facts.block,
-        double(steps) * facts.block * cost::vector_instructions(facts) + edges * cost::kEdgeValue +
+        elements * facts.work.accumulate_bytes * byte_price / cost::piece_efficiency(tiling, tiles),
+        double(tiles) + (edges > 0) + edges / facts.block,
+        facts.block * cost::accumulate_instructions(facts, steps) + edges * cost::kEdgeValue +
             cost::merge_instructions(facts, tiling)};
-    const double seconds = cost::kLaunch + cost::seconds(facts, blocks) +
+    const bool starts_early = suits_early_start(facts.device, tiling.slabs * splits, resident);
+    const double seconds = cost::kLaunch + !starts_early * cost::kLateStart +
+                           cost::seconds(facts, blocks) +
                            (splits > 1 ? merge_seconds(facts, splits) : 0);
     if (best.seconds > 0 && seconds >= best.seconds) continue;
     best = {tiling.pass, seconds};
     deal_rows(best.pass, splits, tiling.slabs);
-    best.pass.starts_early = suits_early_start(facts.device, best.pass.blocks, resident);
+    best.pass.starts_early = starts_early;
     best.pass.shared_bytes = tiling.scratch_bytes;
   }
   return best;
@@ -57,7 +64,7 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   PricedPass priced{tiling.pass};
   GpuPass& pass = priced.pass;
   int64_t blocks = 0, steps = facts.loads;
-  double efficiency = 1, instructions = cost::vector_instructions(facts), setup = 0;
+  double efficiency = 1, instructions = cost::apply_instructions(facts, 1), setup = 0;
   if (spec.layout == Layout::kColumns) {
     pass.steps = int32_t(steps);
     pass.step_rows = tiling.lines;
@@ -65,7 +72,7 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
     blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
     pass.shared_bytes = pass.slab_channels * spec.coefficient_bytes;
     setup = cost::kApplyColumn * pass.lanes.value * spec.vector * spec.coefficient_bytes / 4;
-    efficiency = cost::piece_efficiency(tiling.piece_bytes, tiling.pitch_bytes, false);
+    efficiency = cost::piece_efficiency(tiling, cost::kApplyDriftTiles);
   } else if (spec.layout == Layout::kPlanes) {
     const int64_t piece = facts.block * facts.loads * spec.vector;
     pass.inner = Divisor::of(smaller(work.args.form.inner, piece));
@@ -82,11 +89,11 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   pass.blocks = int32_t(blocks);
   const double cached =
       smaller(work.elements * work.accumulate_bytes, cost::kCacheShare * facts.device.cache_bytes);
-  const double bytes = work.elements * cost::apply_bytes(facts) - cached * (1 - cost::kCachedByte);
+  const double bytes = work.elements * work.apply_bytes - cached;
   const cost::Blocks all{double(blocks), facts.resident_blocks(pass.shared_bytes),
                          bytes / blocks / efficiency, double(steps) / facts.loads,
                          facts.block * (steps * instructions + cost::kApplySetup) + setup};
-  priced.seconds = cost::kLaunch + cost::seconds(facts, all);
+  priced.seconds = cost::kApplyLaunch + cost::seconds(facts, all);
   return priced;
 }
 

@@ -25,9 +25,11 @@ Schedule schedule_narrow(const TileFacts& facts) {
     return refused("the device has too little shared memory");
   }
   pass.blocks = int32_t(blocks);
+  const double row =
+      (cost::kRowOutput + cost::kNarrowValue * form.inner) * cost::output_factor(work);
   const cost::Blocks all{double(blocks), facts.resident_blocks(pass.shared_bytes),
                          double(work.bytes_moved) / blocks, 1,
-                         pass.slab_channels * (cost::kOutput + cost::kNarrowValue * form.inner)};
+                         pass.slab_channels * row + facts.block * facts.loads * cost::kTileLoad};
   schedule.seconds = cost::kLaunch + cost::seconds(facts, all);
   schedule.explanation.add("1 launch of %d blocks of %d rows", pass.blocks, pass.slab_channels);
   return schedule;
@@ -55,10 +57,11 @@ Schedule schedule_whole_columns(const TileFacts& facts) {
   if (pass.shared_bytes > facts.device.shared_bytes_per_block) {
     return refused("the device has too little shared memory");
   }
-  const cost::Blocks all{
-      double(pass.blocks), facts.resident_blocks(pass.shared_bytes),
-      double(work.bytes_moved) / pass.blocks, double(ceil_div<int64_t>(form.outer, facts.loads)),
-      facts.block * (form.outer * cost::vector_instructions(facts) + vector * cost::kOutput)};
+  const cost::Blocks all{double(pass.blocks), facts.resident_blocks(pass.shared_bytes),
+                         double(work.bytes_moved) / pass.blocks,
+                         double(ceil_div<int64_t>(form.outer, facts.loads)),
+                         facts.block * (cost::accumulate_instructions(facts, form.outer) +
+                                        vector * cost::kColumnOutput * cost::output_factor(work))};
   schedule.seconds = cost::kLaunch + cost::seconds(facts, all);
   schedule.explanation.add("1 launch of %d blocks of %d columns", pass.blocks,
                            facts.block * vector);

@@ -59,12 +59,6 @@ int team_shift_for(int threads, int64_t states);
 // The splits take turns, a step at a time, so that they move through memory together.
 void deal_rows(GpuPass& pass, int64_t splits, int64_t groups);
 
-// An early block takes whatever place comes free. Unless the blocks leave room for the next
-// kernel's, or fill every place, they would end up spread unevenly over the units.
-inline bool suits_early_start(const ckpy_device& device, int64_t blocks, double resident) {
-  return blocks <= larger<double>(device.units, resident / 2) || blocks > 0.94 * resident;
-}
-
 // A thread counts its steps and elements in 32 bits.
 constexpr int64_t kMaxSteps = 1 << 26;
 constexpr int64_t kMaxBlocks = INT32_MAX;

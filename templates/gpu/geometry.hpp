@@ -8,6 +8,8 @@ namespace ckpy {
 // Tiles in flight while a resident block works on one.
 constexpr int kRingDepth = 2;
 constexpr int kMergeBlock = 256;
+// Of the states that the waves of a planes block post, a thread merges this many by itself.
+constexpr int kPostsPerMember = 4;
 // Arrival counters lie a cache line apart.
 constexpr int kCounterStride = 32;
 
@@ -34,7 +36,7 @@ struct Divisor {
 // A row is a folded row of x (columns), a vector (planes) or an element (strided).
 struct GpuPass {
   int32_t blocks, shared_bytes;
-  bool starts_early;  // a first pass: see Grid::starts_early
+  bool starts_early;  // a streamed first pass: see Grid::starts_early
   Divisor groups;  // slabs in progress at once; block b has group b % groups and split b / groups
   int32_t slabs, splits;
   int32_t slab_channels;  // at most one for each thread

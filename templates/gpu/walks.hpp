@@ -240,7 +240,7 @@ struct PlanesWalk : Rows {
     block_sync();
     const State* own = posted + team.channel * kPosts;
     if constexpr (kPosts == 1) return team.leads ? *own : op.empty();
-    return team.gather<1>(op, kPosts, [&](int post) { return own[post]; });
+    return team.gather<kPostsPerMember>(op, kPosts, [&](int post) { return own[post]; });
   }
 };
 
