@@ -5,7 +5,10 @@
 //   first pass   start(args, at) -> State, merge(State, State), take(Run&, access, slots), and
 //                open, join and close as in cpu/runs.hpp
 //   between      finish(launch, at, channel, State): writes results, and returns coefficients
-//   second pass  apply(access, coefficients)
+//                finish_vector(args, channel), optional: the same for a vector of channels, with
+//                no first pass and no results, where has_plain_channels(args)
+//   second pass  apply(access, coefficients). It `kIsLight` if it turns x alone into one output, in
+//                so few instructions that those of the loop count
 #pragma once
 
 #include <new>
@@ -46,12 +49,40 @@ void start_channels(const Args& args, const Nest* nest, Range channels, StateRoo
   }
 }
 
+template <class Op, class = void>
+inline constexpr bool kCanFinishVectors = false;
+template <class Op>
+inline constexpr bool kCanFinishVectors<Op, decltype(void(&Op::finish_vector))> = true;
+
+template <class Op>
+bool finishes_vectors(const Launch& launch, const Nest* nest) {
+  return !nest && launch.cpu.repeat * launch.cpu.fold == 1 && Op::has_plain_channels(launch.args);
+}
+
+// Enters the coefficients of whole vectors of channels, and returns the first channel that is left.
+template <class Op>
+CKPY_INLINE int64_t finish_vectors(const Args& args, Range channels, Table table) {
+  using V = typename Op::V;
+  int64_t channel = channels.begin;
+  for (; channel + kLanes<V> <= channels.end; channel += kLanes<V>) {
+    Op::finish_vector(args, channel).for_each([&](V values, int k) CKPY_LAMBDA {
+      store<Lane<V>>(table.at<Lane<V>>(k, channel), values);
+    });
+  }
+  return channel;
+}
+
 template <class Op>
 CKPY_OUT_OF_LINE void finish_channels(const Launch& launch, const Nest* nest, Range channels,
                                       const StateRoom* states, int64_t parts, Table table) {
   const Args& args = launch.args;
   const Op op(args);
   const int64_t repeat = launch.cpu.repeat, fold = launch.applies ? launch.cpu.fold : 0;
+  if constexpr (kCanFinishVectors<Op>) {
+    if (finishes_vectors<Op>(launch, nest)) {
+      channels.begin = finish_vectors<Op>(args, channels, table);
+    }
+  }
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
     const Offsets at = offsets_of(args, nest, channel);
     typename Op::State state{};
@@ -111,6 +142,7 @@ constexpr Kernels channel_kernels() {
   kernels.lanes = kLanes<typename Op::V>;
   if constexpr (Op::kAccumulates) kernels.start = start_channels<Op>;
   kernels.finish = finish_channels<Op>;
+  if constexpr (kCanFinishVectors<Op>) kernels.finishes_vectors = finishes_vectors<Op>;
   return kernels;
 }
 

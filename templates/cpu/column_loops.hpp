@@ -180,7 +180,7 @@ void apply_columns(const Args& args, const Block& block, Table table, int64_t en
     }
   };
   with_best_stores<Op>(line, line.rows > 1, [&](auto whole) CKPY_LAMBDA {
-    constexpr bool kPairs = Op::kPairsRows && kSame<decltype(whole), Whole>;
+    constexpr bool kPairs = Op::kIsLight && kSame<decltype(whole), Whole>;
     constexpr int kRows = kPairs ? 2 : 1;
     for (int64_t row = 0; row < line.rows / kRows; ++row, line.move(Op::kTensors, 1, 0)) {
       const auto visit = [&](int64_t column, bool prefetches)

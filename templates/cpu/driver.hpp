@@ -90,7 +90,8 @@ class Driver {
   // The second pass takes a thread's elements in chunks from last to first, to meet what the first
   // pass left in the cache. Chunks and shares are whole cache lines of the mask.
   static constexpr int64_t kChunk = 65536, kElementGranule = 512;
-  static constexpr int64_t kOwnPitch = kCpuGroupLimit + 16, kMostCoefficientBytes = 5 * sizeof(f64);
+  static constexpr int64_t kOwnPitch = kCpuGroupLimit + 16;
+  static constexpr int64_t kOwnTableBytes = kOwnPitch * 5 * sizeof(f64);
 
   CKPY_OUT_OF_LINE void work(Team team, char* scratch) const {
     const CpuSplit split = split_among(team.size, channels_, geometry_);
@@ -99,6 +100,8 @@ class Driver {
     const Range channels =
         part < split.parts ? share_of(channels_, share, split.shares, geometry_.granule) : Range{};
     if (split.parts == 1 && (holds_ || !launch_.applies)) return take_whole(channels, nullptr);
+
+    if (has_quick_table()) return apply_from_own_table(team);
 
     const Table table{scratch, geometry_.table_pitch, 0};
     const Range even_share = share_of(channels_, team.member, team.size, 16);
@@ -126,7 +129,7 @@ class Driver {
   // Without a shared table, each group's second pass follows its first while it is in the cache.
   CKPY_OUT_OF_LINE void take_whole(Range channels, const Table* shared) const {
     StateRoom states[kCpuGroupLimit];
-    alignas(64) char coefficients[kOwnPitch * kMostCoefficientBytes];
+    alignas(64) char coefficients[kOwnTableBytes];
     for (Range group = first_group(channels); group.size(); group = first_group(group, channels)) {
       if (family_.reduce_directly(group)) continue;
       accumulate(group, {0, launch_.accumulates ? family_.extent : 0}, states);
@@ -134,6 +137,19 @@ class Driver {
       kernels_.finish(launch_, family_.nest, group, states, 1, shared ? *shared : own);
       if (launch_.applies && !shared) family_.apply_to_group(group, own);
     }
+  }
+
+  bool has_quick_table() const {
+    return geometry_.table_bytes <= kOwnTableBytes && kernels_.finishes_vectors != nullptr &&
+           kernels_.finishes_vectors(launch_, family_.nest);
+  }
+
+  // Making the whole table takes less time than meeting and reading it from other cores.
+  CKPY_OUT_OF_LINE void apply_from_own_table(Team team) const {
+    alignas(64) char coefficients[kOwnTableBytes];
+    const Table own{coefficients, geometry_.table_pitch, 0};
+    kernels_.finish(launch_, nullptr, {0, channels_}, nullptr, 1, own);
+    apply_share(team, own);
   }
 
   Range first_group(Range channels) const {

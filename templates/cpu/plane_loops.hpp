@@ -121,39 +121,59 @@ CKPY_INLINE Run add_rows(const Op& op, const Run& opened, const Block& block) {
   return run;
 }
 
+// The vectors that a run's center is sampled from: the first of each chain, or a row's first few.
+template <class Op, int kChains>
+CKPY_INLINE int64_t center_samples(const Block& rest) {
+  const int64_t whole = uint64_t(rest.columns) / kLanes<typename Op::V>;
+  return rest.rows >= kChains ? kChains * (whole > 0) : smaller<int64_t>(whole, 4);
+}
+
+// Cuts the rest of a block down to its next run, after the channel has `seen` that many values.
+template <class Op, int kChains>
+CKPY_INLINE void cut_to_run(Block& rest, bool starts_row, int64_t seen) {
+  constexpr int kWidth = kLanes<typename Op::V>;
+  const bool abreast = rest.rows >= kChains;
+  const int64_t band = abreast ? kChains : 1, vectors = ceil_div<int64_t>(rest.columns, kWidth);
+  int64_t limit = kRunLength;  // the vectors of one chain
+  if constexpr (Op::kCenters) {
+    // A run is never many times longer than the sample that its center comes from.
+    const int64_t most = 16 * larger<int64_t>(center_samples<Op, kChains>(rest), 1) + seen;
+    limit = smaller(limit, abreast ? most / kChains : most);
+  }
+  if (!starts_row || vectors > limit) {
+    rest.rows = band;
+    rest.columns = smaller(rest.columns, limit * kWidth);
+  } else if (rest.rows * vectors > limit) {
+    const int64_t bands = abreast ? rest.rows / kChains : rest.rows;
+    rest.rows = band * smaller(bands, divide(limit, vectors));
+  }
+}
+
+// The anchor of the run that begins the rest of a block, in every lane.
+template <class Op, int kChains>
+CKPY_INLINE typename Op::V anchor_of(const Block& rest, const typename Op::State& state) {
+  using V = typename Op::V;
+  if constexpr (Op::kCenters) {
+    if (state.count != 0) return broadcast<V>(Lane<V>(state.mean));
+  }
+  const int64_t vector_bytes = kLanes<V> * sizeof(typename Op::X);
+  return anchor_at<Op>(rest.data[kInput], center_samples<Op, kChains>(rest),
+                       rest.rows >= kChains ? rest.pitch[kInput] : vector_bytes);
+}
+
 template <class Op, int kChains>
 void accumulate_plane(const Args& args, const Block& block, int64_t index, StateRoom* room) {
   using V = typename Op::V;
   const Op op(args);
-  const int64_t vectors = ceil_div<int64_t>(block.columns, kLanes<V>);
   for (int64_t row = 0, column = 0; row < block.rows;) {
     const auto state = state_in<Op>(*room);
     Block piece = block;
     piece.move(Op::kTensors, row, column);
     piece.rows -= row, piece.columns -= column;
-    const bool abreast = piece.rows >= kChains;
-    const int64_t band = abreast ? kChains : 1;
-    int64_t limit = kRunLength;  // the vectors of one chain
-    const int64_t whole = uint64_t(piece.columns) / kLanes<V>;
-    int64_t samples = abreast ? kChains * (whole > 0) : smaller<int64_t>(whole, 4);
-    if constexpr (Op::kCenters) {
-      // A run is never many times longer than the sample that its center comes from.
-      const int64_t most = 16 * larger<int64_t>(samples, 1) + int64_t(state.count);
-      limit = smaller(limit, abreast ? most / kChains : most);
-      if (state.count != 0) samples = 0;
-    }
-    const int64_t step = abreast ? piece.pitch[kInput] : kLanes<V> * sizeof(typename Op::X);
-    V anchor = anchor_at<Op>(piece.data[kInput], samples, step);
-    if constexpr (Op::kCenters) {
-      if (state.count != 0) anchor = broadcast<V>(Lane<V>(state.mean));
-    }
-    if (column != 0 || vectors > limit) {
-      piece.rows = band;
-      piece.columns = smaller(piece.columns, limit * kLanes<V>);
-    } else if (piece.rows * vectors > limit) {
-      const int64_t bands = abreast ? piece.rows / kChains : piece.rows;
-      piece.rows = band * smaller(bands, divide(limit, vectors));
-    }
+    const V anchor = anchor_of<Op, kChains>(piece, state);
+    int64_t seen = 0;
+    if constexpr (Op::kCenters) seen = int64_t(state.count);
+    cut_to_run<Op, kChains>(piece, column == 0, seen);
 
     const auto of_state = [&](auto get) CKPY_LAMBDA { return broadcast<V>(get(state)); };
     const auto index_of = [&](int64_t slot) CKPY_LAMBDA {
@@ -167,6 +187,30 @@ void accumulate_plane(const Args& args, const Block& block, int64_t index, State
   }
 }
 
+template <class Op>
+CKPY_INLINE Fields<typename Op::V, Op::kCoefficients> coefficients_of(Table table,
+                                                                      int64_t channel) {
+  using V = typename Op::V;
+  return Fields<V, Op::kCoefficients>::from(
+      [&](int k) CKPY_LAMBDA { return broadcast<V>(*table.at<Lane<V>>(k, channel)); });
+}
+
+// Each plane ends with a vector that overlaps the one before it. That takes fewer instructions than
+// a vector across the border, but it reads x again after writing there.
+template <class Op>
+CKPY_INLINE void apply_short_planes(const Op& op, Block plane, Table table, int64_t channel) {
+  for (int64_t row = 0; row < plane.rows; ++row, plane.move(Op::kTensors, 1, 0)) {
+    const auto own = coefficients_of<Op>(table, channel + row);
+    const auto write = [&](int64_t column, bool prefetches) CKPY_LAMBDA {
+      const auto at = access<Op>(plane, 0, column);
+      if (prefetches) at.prefetch_inputs(), at.prefetch_outputs();
+      op.apply(at, own);
+    };
+    for_each_whole_vector<Op>(0, plane.columns - 1, write);
+    write(plane.columns - kLanes<typename Op::V>, false);
+  }
+}
+
 // Vectors run on across the planes' borders, so there may be several planes only if each is at
 // least a vector long.
 template <class Op>
@@ -175,17 +219,19 @@ void apply_planes(const Args& args, const Block& planes, Table table, int64_t ch
   using Coefficients = Fields<V, Op::kCoefficients>;
   const Op op(args);
   const Block block = planes;  // a copy, which no store can change
-  const auto look_up = [&]() CKPY_LAMBDA {
-    return Coefficients::from(
-        [&](int k) CKPY_LAMBDA { return broadcast<V>(*table.at<Lane<V>>(k, channel)); });
-  };
+  if constexpr (Op::kIsLight) {
+    const bool are_short = block.rows > 1 && block.columns <= 32 * kLanes<V>;
+    if (are_short && !block.streams && block.data[kInput] != block.data[kOutput]) {
+      return apply_short_planes(op, block, table, channel);
+    }
+  }
   const auto write = [&](int64_t column, auto count, bool prefetches,
                          const Coefficients& coefficients) CKPY_LAMBDA {
     const auto at = access<Op>(block, 0, column, count);
     if (prefetches) at.prefetch_inputs(), at.prefetch_outputs();
     op.apply(at, coefficients);
   };
-  Coefficients own = look_up();
+  Coefficients own = coefficients_of<Op>(table, channel);
   int64_t done = 0;
   const int64_t total = block.rows * block.columns;
   with_best_stores<Op>(block, false, [&](auto whole) CKPY_LAMBDA {
@@ -196,8 +242,7 @@ void apply_planes(const Args& args, const Block& planes, Table table, int64_t ch
       if (end == total) return;
       const auto in_last = lane_numbers<V>() < int(end - done);
       const Coefficients last = own;
-      ++channel;
-      own = look_up();
+      own = coefficients_of<Op>(table, ++channel);
       write(done, whole, true,
             Coefficients::from([&](int k) CKPY_LAMBDA { return in_last ? last[k] : own[k]; }));
     }

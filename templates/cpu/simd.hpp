@@ -160,6 +160,18 @@ CKPY_INLINE V multiply_add(V a, V b, V c) {
 #endif
 }
 
+template <class V>
+CKPY_INLINE V square_roots(V values) {
+#if defined(CKPY_AVX512)
+  if constexpr (kSame<V, Vector<f32, 16>>) return _mm512_sqrt_ps(values);
+#endif
+#if defined(__AVX2__)
+  if constexpr (kSame<V, Vector<f32, 8>>) return _mm256_sqrt_ps(values);
+#endif
+  for (int lane = 0; lane < kLanes<V>; ++lane) values[lane] = sqrt(values[lane]);
+  return values;
+}
+
 // b where either is NaN.
 template <class V>
 CKPY_INLINE V larger_lanes(V a, V b) {

@@ -120,6 +120,23 @@ def test_parameters_and_statistics_in_any_layout(api, rng, layout, shape):
     assert_matches(layer.var, expected[1], "running_var")
 
 
+@pytest.mark.parametrize("shape", [(700, 37), (9, 37, 99)], ids=str)
+@pytest.mark.parametrize("name", ["scale", "bias", "mean", "var"])
+def test_infer_gives_the_same_bits_when_one_per_channel_tensor_has_gaps(api, rng, shape, name):
+    layer = Layer(rng, shape, F32)
+    from_dense = layer.check_infer(api)
+    setattr(layer, name, data.laid_out(getattr(layer, name), steps=(2,)))
+    assert_identical(layer.check_infer(api), from_dense)
+
+
+@pytest.mark.parametrize("shape", [(700, 37), (9, 37, 99)], ids=str)
+@pytest.mark.parametrize("name", ["scale", "bias", "mean", "var"])
+def test_one_per_channel_tensor_may_have_the_type_of_the_data(api, rng, shape, name):
+    layer = Layer(rng, shape, F16)
+    setattr(layer, name, getattr(layer, name).astype(F16))
+    layer.check_every_pass(api)
+
+
 def test_running_statistics_may_interleave_in_one_buffer(backend, rng):
     layer = Layer(rng, (40, 16), F32)
     buffer = backend.put(np.stack([layer.mean, layer.var, layer.bias], axis=1))
@@ -132,7 +149,7 @@ def test_running_statistics_may_interleave_in_one_buffer(backend, rng):
     assert_identical(untouched, layer.bias)
 
 
-@pytest.mark.parametrize("shape", [(3000, 24), (5, 3, 2048), (7, 3, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(3000, 24), (5, 3, 2048), (7, 3, 5), (3, 9, 99)], ids=str)
 @pytest.mark.parametrize("dtype", [F16, F64], ids=str)
 def test_in_place_is_as_out_of_place(api, rng, shape, dtype):
     layer = Layer(rng, shape, dtype)
