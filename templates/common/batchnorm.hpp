@@ -11,8 +11,17 @@ struct Channel {
   const Args& args;
   const Offsets& at;
 
-  CKPY_INLINE T read(int role) const {
-    return kConverts ? args.read<T>(role, at) : load_element<T>(args.data[role] + at.of[role]);
+  // The last of the roles that is present. It chooses among addresses, since an index that is not
+  // constant would move the offsets out of registers.
+  template <class... Roles>
+  CKPY_INLINE T read(int role, Roles... preferred) const {
+    const char* address = args.data[role] + at.of[role];
+    int dtype = args.dtype[role];
+    [[maybe_unused]] const auto prefer = [&](const char* data, int64_t offset, int its_dtype) {
+      if (data != nullptr) address = data + offset, dtype = its_dtype;
+    };
+    (prefer(args.data[preferred], at.of[preferred], args.dtype[preferred]), ...);
+    return kConverts ? load_real<T>(address, dtype) : load_element<T>(address);
   }
   CKPY_INLINE T read_or(int role, T absent) const { return args.has(role) ? read(role) : absent; }
   CKPY_INLINE void write(int role, T value) const {
@@ -48,16 +57,14 @@ struct GivenStatistics {
   T inv_std;
 
   CKPY_INLINE static GivenStatistics read(const Args& args, const Offsets& at) {
-    // Forward under CKPY_USE_GLOBAL_STATS runs as infer, on the running statistics.
-    const bool running = args.has(CKPY_RUNNING_MEAN), inverted = !running && !args.has(CKPY_VAR);
     T scale, bias, mean, spread;
     with_channel<T>(args, at, [&](auto channel) {
       scale = channel.read_or(CKPY_SCALE, 1), bias = channel.read_or(CKPY_BIAS, 0);
-      mean = running ? channel.read(CKPY_RUNNING_MEAN) : channel.read(CKPY_MEAN);
-      spread = running    ? channel.read(CKPY_RUNNING_VAR)
-               : inverted ? channel.read(CKPY_INV_STD)
-                          : channel.read(CKPY_VAR);
+      // Forward under CKPY_USE_GLOBAL_STATS runs as infer, on the running statistics.
+      mean = channel.read(CKPY_MEAN, CKPY_RUNNING_MEAN);
+      spread = channel.read(CKPY_INV_STD, CKPY_VAR, CKPY_RUNNING_VAR);
     });
+    const bool inverted = !args.has(CKPY_VAR) && !args.has(CKPY_RUNNING_VAR);
     const T inv_std = inverted ? spread : inverse_deviation(args, spread);
     return {{mean, scale * inv_std, bias}, inv_std};
   }

@@ -18,9 +18,9 @@ int64_t tile_bytes_of(const TileFacts& facts) {
 // the next kernel's, each asks for so much shared memory that no unit takes more than its share.
 int64_t bytes_that_spread(const TileFacts& facts, int64_t blocks) {
   const int64_t share = ceil_div<int64_t>(blocks, facts.device.units);
-  if (share == 1 || share > facts.blocks_per_unit() || 2 * share <= facts.blocks_per_unit())
-    return 0;
-  return facts.device.shared_bytes_per_unit / (share + 1);
+  const int places = facts.blocks_per_unit();
+  if (share == 1 || share > places || 2 * share <= places) return 0;
+  return facts.device.shared_bytes_per_unit / (share + 1) - kReservedSharedBytes + 1;
 }
 
 // What a block moves for one slab, with each byte at its price.

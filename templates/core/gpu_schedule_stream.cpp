@@ -35,8 +35,8 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
                              ceil_div<int64_t>(all_steps, facts.loads));
     splits = larger(splits, all_steps / kMaxSteps + 1);
     if (splits > kMaxBlocks / larger<int64_t>(tiling.slabs, facts.block)) continue;
-    const int64_t steps = ceil_div(all_steps, splits),
-                  tiles = ceil_div<int64_t>(steps, facts.loads);
+    const int64_t steps = ceil_div(all_steps, splits);
+    const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
     const double elements = double(tiling.pass.rows) / splits * tiling.row_elements;
     const double edges = double(tiling.edges) / splits;
     const cost::Blocks blocks{

@@ -36,7 +36,6 @@ struct Divisor {
 // A row is a folded row of x (columns), a vector (planes) or an element (strided).
 struct GpuPass {
   int32_t blocks, shared_bytes;
-  bool starts_early;  // a streamed first pass: see Grid::starts_early
   Divisor groups;  // slabs in progress at once; block b has group b % groups and split b / groups
   int32_t slabs, splits;
   int32_t slab_channels;  // at most one for each thread
@@ -61,6 +60,8 @@ struct GpuPass {
   Divisor plane_vectors;  // planes: whole vectors that every plane holds
   Divisor plane_edges;    // planes: the elements besides, if `ragged`
   bool ragged;
+
+  bool starts_early;  // a streamed first pass: see Grid::starts_early
 
   // Byte offsets in shared memory. States are at 0.
   int32_t gates_at, coefficients_at, ring_at;
