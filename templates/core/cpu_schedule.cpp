@@ -17,8 +17,10 @@ constexpr double kVectorCycles = 2.5, kColumnCycles = 10, kRunCycles = 70, kLine
 constexpr int64_t kWidestColumnPlane = 64;
 // A stretch of memory that is shorter than a page is read at less than the full rate.
 constexpr int64_t kPageBytes = 4096;
-// Shorter planes are bound by their instructions, so the last cache saves them nothing.
+// Shorter planes, and half precision, are bound by instructions, so the last cache saves nothing.
 constexpr int64_t kLongPlaneBytes = 512;
+// A table of coefficients slows each element as it outgrows the first cache, by at most this much.
+constexpr double kTableByte = 0.8, kSlowTableBytes = 128 << 10;
 constexpr int64_t kLastCacheBytesPerCore = 4 << 20;
 
 class Planner {
@@ -229,13 +231,16 @@ class Planner {
     const bool fits_last =
         first / double(channels_) * double(group * threads()) <= last_cache_bytes() / 2;
     const bool stays_in_last = held && !fits && fits_last && geometry_.outgrows_cache &&
-                               spec_.layout == Layout::kPlanes &&
+                               spec_.layout == Layout::kPlanes && work_.item_bytes >= 4 &&
                                form_.inner * work_.item_bytes >= kLongPlaneBytes;
     if (stays_in_last) far -= first * (1 - kLastCacheByte);
     if (held && form_.outer > 1 && group < channels_) {
       // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
       const double stretch = double(group * form_.inner * work_.item_bytes);
       far *= 1 + (fits || stays_in_last ? 0.2 : 0.6) * kPageBytes / stretch;
+    }
+    if (!held && geometry_.repeat > 1) {
+      far += elements * kTableByte * smaller(1.0, double(geometry_.table_bytes) / kSlowTableBytes);
     }
     if (!held && geometry_.table_bytes > device_.unit_cache_bytes / 2) {
       far += double(geometry_.table_bytes) * double(form_.outer + 1);
