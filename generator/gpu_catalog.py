@@ -67,14 +67,11 @@ def _one_pass(shapes: "_Shapes") -> Iterator[Tile]:
     yield shapes.planes(256, loads=max(1, loads // 2), per_unit=5)
     if kernel.operation != "batchnorm_infer":
         return
-    if kernel.tuned and kernel.writes_mask:  # the residual doubles the bytes of each load
-        yield shapes.columns(128, lanes=64, loads=loads // 2, per_unit=8)
-        return
     yield shapes.columns(128, lanes=64, loads=loads, per_unit=5)
     if kernel.tuned:
-        if shapes.vector > 4:
-            yield shapes.columns(128, lanes=64, loads=2, per_unit=8, vector=4)
-        yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
+        yield shapes.columns(128, lanes=64, loads=loads // 2, per_unit=8)
+        if not kernel.writes_mask:
+            yield shapes.columns(256, lanes=128, loads=8, per_unit=4, vector=1)
 
 
 def _fits(tile: Tile, kernel: Kernel, target: Target) -> bool:

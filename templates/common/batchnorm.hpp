@@ -80,6 +80,34 @@ struct GivenStatistics {
   }
 };
 
+// The array of a statistic for infer, or for forward under CKPY_USE_GLOBAL_STATS.
+CKPY_INLINE const char* given_means(const Args& args) {
+  return args.has(CKPY_RUNNING_MEAN) ? args.data[CKPY_RUNNING_MEAN] : args.data[CKPY_MEAN];
+}
+CKPY_INLINE const char* given_variances(const Args& args) {
+  return args.has(CKPY_RUNNING_VAR) ? args.data[CKPY_RUNNING_VAR] : args.data[CKPY_VAR];
+}
+
+// One channel's, where Args::infers_from_arrays. To read them takes four loads and no wait.
+template <class T>
+struct InferInputs {
+  T scale, bias, mean, variance;
+
+  // A branch around the loads would let the compiler put others ahead of them.
+  CKPY_INLINE static InferInputs read_if(bool wanted, const Args& args, int64_t channel) {
+    const auto from = [&](const char* array, T absent = 0) {
+      const bool reads = wanted & (array != nullptr);
+      return reads ? load_element<T>(array + channel * sizeof(T)) : absent;
+    };
+    return {from(args.data[CKPY_SCALE], 1), from(args.data[CKPY_BIAS]), from(given_means(args)),
+            from(given_variances(args))};
+  }
+
+  CKPY_INLINE Normalization<T> normalization(const Args& args) const {
+    return {mean, scale * inverse_deviation(args, variance), bias};
+  }
+};
+
 // What forward is given for one channel. It is read early, so its latency hides behind the data.
 template <class T>
 struct ForwardParameters {

@@ -46,7 +46,8 @@ struct Args {
   char* data[CKPY_ROLE_COUNT];              // null where absent
   int64_t channel_stride[CKPY_ROLE_COUNT];  // bytes, where the problem has a Form
   int8_t dtype[CKPY_ROLE_COUNT];
-  bool converts_channels;  // whether any per-channel tensor has another dtype than the sums
+  bool converts_channels;   // whether any per-channel tensor has another dtype than the sums
+  bool infers_from_arrays;  // it is infer, given a variance, and those tensors are plain arrays
   int32_t option[CKPY_OPTION_COUNT];
   double scalar[CKPY_SCALAR_COUNT];  // CKPY_START_WORD is already below 2^32
   Form form;

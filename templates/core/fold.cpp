@@ -182,6 +182,15 @@ const char* find_form(const ckpy_problem& problem, Work& work) {
   return nullptr;
 }
 
+bool infers_from_arrays(const ckpy_problem& problem, const Work& work) {
+  if (work.operation != CKPY_BATCHNORM_INFER || work.irregularity) return false;
+  for (ckpy_role role = 0; role < CKPY_ROLE_COUNT; ++role) {
+    if (!problem.has(role) || problem.use(role).shape != RoleUse::kPerChannel) continue;
+    if (work.args.channel_stride[role] != problem.tensors[role].item_bytes()) return false;
+  }
+  return !work.args.converts_channels && (problem.has(CKPY_VAR) || problem.has(CKPY_RUNNING_VAR));
+}
+
 }  // namespace
 
 Work fold(const ckpy_problem& problem) {
@@ -207,6 +216,7 @@ Work fold(const ckpy_problem& problem) {
     (loop.kept ? args.channels : args.count) *= loop.size;
   }
   work.irregularity = find_form(problem, work);
+  args.infers_from_arrays = infers_from_arrays(problem, work);
   return work;
 }
 

@@ -8,7 +8,6 @@ namespace ckpy::cost {
 
 // Seconds.
 constexpr double kLaunch = 1.65e-6;
-constexpr double kLateStart = 3.91e-7;  // more, if it cannot overlap the kernel before it
 constexpr double kMergeLaunch = 2.07e-6;
 constexpr double kApplyLaunch = 1.93e-6;
 constexpr double kLatency = 3.44e-7;       // of one trip to memory
@@ -34,6 +33,7 @@ constexpr double kShortPieceBytes = 7;
 constexpr double kDriftBytes = 23.3;
 constexpr double kDriftTiles = 39.5;
 constexpr double kApplyDriftTiles = 4;  // what a second pass counts as, for its writes
+constexpr double kApplyPieceBytes = 3;  // lost on each piece that it writes
 // Where a piece shares its lines, or its bursts, with one of another round.
 constexpr double kSharedLineBytes = 33.1;
 constexpr double kSharedBurstBytes = 16.8;
@@ -51,7 +51,8 @@ constexpr double kRowOutput = 43.1;     // to finish the output of a narrow row
 constexpr double kColumnOutput = 79.4;  // that of a whole column
 constexpr double kNarrowValue = 8.24;   // through shared memory
 constexpr double kApplySetup = 31.1;
-constexpr double kApplyColumn = 0.264;  // for each word of a slab's coefficients
+constexpr double kApplyWord = 0.3;  // for each word of its coefficients
+constexpr double kApplyColumn = 4;  // for each column whose channel takes a division to find
 constexpr double kAccumulateSetup = 144;
 constexpr double kHoldSetup = 172;     // more, for a resident block
 constexpr double kPostedState = 11.7;  // for each state that goes through shared memory
@@ -103,6 +104,12 @@ inline double piece_efficiency(const Tiling& tiling, double tiles) {
   const double drift = kDriftBytes * tiles / (tiles + kDriftTiles);
   return bytes / (bytes + (alignment % 32 != 0) * kStraddleBytes + (bytes < 64) * kShortPieceBytes +
                   (alignment % 128 != 0) * drift);
+}
+
+// For a second pass.
+inline double apply_efficiency(const Tiling& tiling) {
+  if (tiling.piece_bytes >= tiling.pitch_bytes) return 1;
+  return piece_efficiency(tiling, kApplyDriftTiles) / (1 + kApplyPieceBytes / tiling.piece_bytes);
 }
 
 // For a round that takes that many slabs side by side.

@@ -22,7 +22,7 @@ void lay_lattice(const TileFacts& facts, Tiling& tiling, int lanes) {
 
 void add_choice(const TileFacts& facts, Tilings& tilings, Tiling tiling) {
   GpuPass& pass = tiling.pass;
-  const int per_channel = round_up(pass.slab_channels * facts.spec.coefficient_bytes, 16);
+  const int per_channel = round_up(facts.table_bytes(pass.slab_channels), 16);
   const bool gated = facts.work.operation == CKPY_BATCHNORM_BACKWARD;
   pass.lines = Divisor::of(tiling.lines);
   pass.gates_at =
@@ -144,6 +144,17 @@ const char* tile_strided(const TileFacts& facts, Tilings& tilings) {
 
 }  // namespace
 
+bool TileFacts::can_start_early() const {
+  return kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90;
+}
+
+int64_t TileFacts::bytes_that_spread(int64_t blocks) const {
+  const int64_t share = ceil_div<int64_t>(blocks, device.units);
+  const int places = blocks_per_unit();
+  if (!can_start_early() || share == 1 || share > places || 2 * share <= places) return 0;
+  return device.shared_bytes_per_unit / (share + 1) - kReservedSharedBytes + 1;
+}
+
 int team_shift_for(int threads, int64_t states) {
   int shift = 0;
   while (2 << shift <= smaller(threads, kWaveSize) && 1 << shift < states) ++shift;
@@ -178,8 +189,7 @@ Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device&
                       : spec.layout == Layout::kNarrow ? schedule_narrow(facts)
                       : spec.holds                     ? schedule_hold(facts)
                                                        : schedule_stream(facts);
-  schedule.gpu.can_start_early =
-      kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90;
+  schedule.gpu.can_start_early = facts.can_start_early();
   return schedule;
 }
 

@@ -14,15 +14,6 @@ int64_t tile_bytes_of(const TileFacts& facts) {
   return int64_t(facts.block) * facts.loads * facts.spec.vector * facts.held_bytes;
 }
 
-// A block that starts early takes whatever place comes free. Where the blocks leave no room for
-// the next kernel's, each asks for so much shared memory that no unit takes more than its share.
-int64_t bytes_that_spread(const TileFacts& facts, int64_t blocks) {
-  const int64_t share = ceil_div<int64_t>(blocks, facts.device.units);
-  const int places = facts.blocks_per_unit();
-  if (share == 1 || share > places || 2 * share <= places) return 0;
-  return facts.device.shared_bytes_per_unit / (share + 1) - kReservedSharedBytes + 1;
-}
-
 // What a block moves for one slab, with each byte at its price.
 double slab_bytes(const TileFacts& facts, double elements, double held_share, int64_t blocks) {
   const Work& work = facts.work;
@@ -61,7 +52,7 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
   pass.ring_tiles = int32_t(larger<int64_t>(smaller(tiles, most_tiles), kRingDepth + 1));
   const int64_t needed = tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts);
-  pass.shared_bytes = int32_t(larger(needed, bytes_that_spread(facts, pass.blocks)));
+  pass.shared_bytes = int32_t(larger(needed, facts.bytes_that_spread(pass.blocks)));
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
 
   const double elements = double(pass.rows) / splits * tiling.row_elements;

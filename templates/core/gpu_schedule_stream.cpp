@@ -17,12 +17,6 @@ double merge_seconds(const TileFacts& facts, int64_t splits) {
          2 * states * facts.spec.state_bytes / facts.device.bytes_per_second;
 }
 
-// A block that starts early takes whatever place comes free. Unless the blocks leave room for the
-// next kernel's, or fill every place, they would be spread unevenly over the units.
-bool suits_early_start(const ckpy_device& device, int64_t blocks, double resident) {
-  return blocks <= larger<double>(device.units, resident / 2) || blocks > 0.94 * resident;
-}
-
 PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
   const double resident = facts.resident_blocks(tiling.scratch_bytes);
   const int64_t all_steps = ceil_div<int64_t>(tiling.pass.rows, tiling.lines);
@@ -45,15 +39,13 @@ PricedPass first_pass(const TileFacts& facts, const Tiling& tiling) {
         double(tiles) + (edges > 0) + edges / facts.block,
         facts.block * cost::accumulate_instructions(facts, steps) + edges * cost::kEdgeValue +
             cost::merge_instructions(facts, tiling)};
-    const bool starts_early = suits_early_start(facts.device, tiling.slabs * splits, resident);
-    const double seconds = cost::kLaunch + !starts_early * cost::kLateStart +
-                           cost::seconds(facts, blocks) +
+    const double seconds = cost::kLaunch + cost::seconds(facts, blocks) +
                            (splits > 1 ? merge_seconds(facts, splits) : 0);
     if (best.seconds > 0 && seconds >= best.seconds) continue;
     best = {tiling.pass, seconds};
     deal_rows(best.pass, splits, tiling.slabs);
-    best.pass.starts_early = starts_early;
-    best.pass.shared_bytes = tiling.scratch_bytes;
+    best.pass.shared_bytes =
+        int32_t(larger<int64_t>(tiling.scratch_bytes, facts.bytes_that_spread(best.pass.blocks)));
   }
   return best;
 }
@@ -70,9 +62,12 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
     pass.step_rows = tiling.lines;
     pass.groups = Divisor::of(tiling.slabs);
     blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
-    pass.shared_bytes = pass.slab_channels * spec.coefficient_bytes;
-    setup = cost::kApplyColumn * pass.lanes.value * spec.vector * spec.coefficient_bytes / 4;
-    efficiency = cost::piece_efficiency(tiling, cost::kApplyDriftTiles);
+    pass.shared_bytes = facts.table_bytes(pass.slab_channels);
+    pass.reads_ahead = work.args.infers_from_arrays;
+    const bool divides = pass.inner.value * pass.fold > 1;  // to find each column's channel
+    setup = spec.vector *
+            (cost::kApplyWord * spec.coefficient_bytes / 4 + divides * cost::kApplyColumn);
+    efficiency = cost::apply_efficiency(tiling);
   } else if (spec.layout == Layout::kPlanes) {
     const int64_t piece = facts.block * facts.loads * spec.vector;
     pass.inner = Divisor::of(smaller(work.args.form.inner, piece));
@@ -92,7 +87,7 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
   const double bytes = work.elements * work.apply_bytes - cached;
   const cost::Blocks all{double(blocks), facts.resident_blocks(pass.shared_bytes),
                          bytes / blocks / efficiency, double(steps) / facts.loads,
-                         facts.block * (steps * instructions + cost::kApplySetup) + setup};
+                         facts.block * (steps * instructions + cost::kApplySetup + setup)};
   priced.seconds = cost::kApplyLaunch + cost::seconds(facts, all);
   return priced;
 }

@@ -49,6 +49,16 @@ struct TileFacts {
     const int64_t fitting = device.shared_bytes_per_unit / (shared_bytes + kReservedSharedBytes);
     return double(device.units) * larger<int64_t>(1, smaller<int64_t>(blocks_per_unit(), fitting));
   }
+  // For a table with a value for each channel of a slab: see Lattice::slot_of.
+  int table_bytes(int channels) const {
+    const bool padded = spec.layout == Layout::kColumns && spec.vector > 1;
+    return (channels + padded * channels / spec.vector) * spec.coefficient_bytes;
+  }
+
+  bool can_start_early() const;
+  // A block that starts early takes whatever place comes free. Where the blocks leave no room for
+  // the next kernel's, each asks for so much shared memory that no unit takes more than its share.
+  int64_t bytes_that_spread(int64_t blocks) const;
 };
 
 Tilings tilings_of(const TileFacts& facts);

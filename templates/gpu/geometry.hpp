@@ -61,7 +61,8 @@ struct GpuPass {
   Divisor plane_edges;    // planes: the elements besides, if `ragged`
   bool ragged;
 
-  bool starts_early;  // a streamed first pass: see Grid::starts_early
+  // Args::infers_from_arrays. Each further cache line of parameters would delay the first loads.
+  bool reads_ahead;
 
   // Byte offsets in shared memory. States are at 0.
   int32_t gates_at, coefficients_at, ring_at;
@@ -71,7 +72,7 @@ struct GpuPass {
 struct GpuGeometry {
   GpuPass accumulate, apply;  // a resident instance has only the first
   int32_t merge_blocks, merge_team_shift;
-  bool can_start_early;  // see Grid::starts_early
+  bool can_start_early;  // while the kernel before it ends
   // Byte offsets in the workspace. Partial states are at 0, as [channel][split].
   int64_t coefficients_at, counters_at;
 };

@@ -24,8 +24,6 @@ struct alignas(4 * kCount) Words {
 struct Grid {
   int blocks, threads, shared_bytes;
   void* stream;
-  // Where the device can, it starts while the kernel before it ends.
-  bool starts_early = true;
   bool cooperative = false;  // all blocks are resident at once, and may wait for one another
 };
 

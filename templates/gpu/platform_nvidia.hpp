@@ -132,8 +132,7 @@ Failure launch_kernel(void (*kernel)(Params), const Grid& grid, const Params& pa
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
                                        {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.cooperative = grid.cooperative;
-  attributes[1].val.programmaticStreamSerializationAllowed =
-      grid.starts_early && params.geometry.can_start_early;
+  attributes[1].val.programmaticStreamSerializationAllowed = params.geometry.can_start_early;
   const cudaLaunchConfig_t config{dim3(grid.blocks),
                                   dim3(grid.threads),
                                   size_t(grid.shared_bytes),

@@ -3,7 +3,8 @@
 //   kStates                 the channels that one vector holds
 //   first_channel, channels the slab
 //   steps, place(step)      this thread's vectors
-//   channel_of(state)       within the slab
+//   slot_of(channel)        where a table in shared memory keeps a channel of the slab
+//   look_up(table, values)  that table's value for each state
 //   index(step, element)    the reduction index
 //   offsets(channel)        where the per-channel tensors keep a channel of the slab
 //   merge(op, states, team) the block's states, as one for each team's leader
@@ -55,6 +56,28 @@ struct Lattice : Rows {
   CKPY_DEVICE int channel_of(int state) const {
     const int channel = pass.channels.remainder(pass.inner.quotient(lane * kVector + state));
     return smaller(channel, channels - 1);  // idle lanes too must read something
+  }
+
+  // Where a channel is a column, a gap after each vector's values puts the lanes in different
+  // banks.
+  CKPY_DEVICE bool has_gaps() const {
+    return kVector > 1 && pass.inner.value == 1 && pass.fold == 1;
+  }
+  CKPY_DEVICE int slot_of(uint32_t channel) const {
+    return channel + (has_gaps() ? channel / kVector : 0);
+  }
+
+  template <class Value>
+  CKPY_DEVICE void look_up(const Value* table, Value (&values)[kStates]) const {
+    int slots[kStates];
+    CKPY_UNROLL
+    for (int s = 0; s < kStates; ++s) slots[s] = lane * (kVector + 1) + s;
+    if (!has_gaps()) {
+      CKPY_UNROLL
+      for (int s = 0; s < kStates; ++s) slots[s] = channel_of(s);
+    }
+    CKPY_UNROLL
+    for (int s = 0; s < kStates; ++s) values[s] = table[slots[s]];
   }
 
   template <class Op>
@@ -185,7 +208,11 @@ struct PlanesWalk : Rows {
     start = (first_channel + own_channel) * args.form.inner;
   }
 
-  CKPY_DEVICE int channel_of(int) const { return smaller(own_channel, channels - 1); }
+  CKPY_DEVICE int slot_of(int channel) const { return channel; }
+  template <class Value>
+  CKPY_DEVICE void look_up(const Value* table, Value (&values)[1]) const {
+    values[0] = table[smaller(own_channel, channels - 1)];
+  }
 
   struct Spot {
     int64_t plane, within;
