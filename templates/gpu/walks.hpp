@@ -67,8 +67,17 @@ struct Lattice : Rows {
     return channel + (has_gaps() ? channel / kVector : 0);
   }
 
+  // Idle lanes may get entries that nothing wrote.
   template <class Value>
   CKPY_DEVICE void look_up(const Value* table, Value (&values)[kStates]) const {
+    if (kVector > 1 && pass.inner.value >= kVector && pass.fold == 1) {  // two planes at most
+      const int first = pass.inner.quotient(lane * kVector);
+      const int left = (first + 1) * pass.inner.value - lane * kVector;
+      const Value own = table[first], next = table[first + (left < kVector)];
+      CKPY_UNROLL
+      for (int s = 0; s < kStates; ++s) values[s] = either(s < left, own, next);
+      return;
+    }
     int slots[kStates];
     CKPY_UNROLL
     for (int s = 0; s < kStates; ++s) slots[s] = lane * (kVector + 1) + s;
