@@ -9,7 +9,7 @@ namespace ckpy::cost {
 // Seconds.
 constexpr double kLaunch = 1.65e-6;
 constexpr double kMergeLaunch = 2.07e-6;
-constexpr double kApplyLaunch = 1.93e-6;
+constexpr double kApplyLaunch = 1.75e-6;
 constexpr double kLatency = 3.44e-7;       // of one trip to memory
 constexpr double kBarrier = 1.3e-6;        // blocks publish, meet and read back
 constexpr double kRound = 3.89e-7;         // a resident block drains and starts on its next slab
@@ -32,8 +32,8 @@ constexpr double kShortPieceBytes = 7;
 // Blocks that share a cache line each fetch it once they drift apart: by half after so many tiles.
 constexpr double kDriftBytes = 23.3;
 constexpr double kDriftTiles = 39.5;
-constexpr double kApplyDriftTiles = 4;  // what a second pass counts as, for its writes
-constexpr double kApplyPieceBytes = 3;  // lost on each piece that it writes
+constexpr double kApplyDriftTiles = 3.07;  // what a second pass counts as, for its writes
+constexpr double kApplyPieceBytes = 8.17;  // lost on each piece that it writes
 // Where a piece shares its lines, or its bursts, with one of another round.
 constexpr double kSharedLineBytes = 33.1;
 constexpr double kSharedBurstBytes = 16.8;
@@ -48,11 +48,11 @@ constexpr double kTileLoad = 0.893;     // for each load of a tile, whether it h
 constexpr double kCloseState = 4.29;    // at the end of each tile
 constexpr double kEdgeValue = 71.3;     // all told, for an element outside the vectors
 constexpr double kRowOutput = 43.1;     // to finish the output of a narrow row
-constexpr double kColumnOutput = 79.4;  // that of a whole column
+constexpr double kColumnOutput = 34.9;  // that of a whole column
 constexpr double kNarrowValue = 8.24;   // through shared memory
-constexpr double kApplySetup = 31.1;
-constexpr double kApplyWord = 0.3;  // for each word of its coefficients
-constexpr double kApplyColumn = 4;  // for each column whose channel takes a division to find
+constexpr double kApplySetup = 21.4;
+constexpr double kApplyWord = 0.142;   // for each word of its coefficients
+constexpr double kApplyColumn = 2.22;  // for each column whose channel takes a division to find
 constexpr double kAccumulateSetup = 144;
 constexpr double kHoldSetup = 172;     // more, for a resident block
 constexpr double kPostedState = 11.7;  // for each state that goes through shared memory
