@@ -71,7 +71,11 @@ CKPY_INLINE Like<uint16_t, Floats> narrow_to_f16(Floats values) {
   if constexpr (kLanes<Floats> == 16) return Halves(_mm512_maskz_cvtps_ph(0xffff, values, 0));
 #endif
 #if defined(__AVX2__) && defined(__F16C__)
-  if constexpr (kLanes<Floats> == 8) return Halves(_mm256_cvtps_ph(values, 0));
+  if constexpr (kLanes<Floats> == 8) {
+    __m128i halves = _mm256_cvtps_ph(values, 0);
+    asm("" : "+x"(halves));  // Zen 3 converts straight into memory at half the speed
+    return Halves(halves);
+  }
 #endif
   // The cases of round_to_f16.
   const Words size = Words(values) & 0x7fffffffu;
