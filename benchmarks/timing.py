@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,8 +20,8 @@ Check = Callable[[str, Sequence[Any]], float]
 _GRAPH_CALLS = 8  # at least, so that the gap between two replays does not count
 _GPU_ROUNDS = 5
 _SLOW_SECONDS = 5e-3  # a call this long gains nothing from a graph
-_CPU_ROUNDS = 15
-_CPU_ROUND_SECONDS = 0.005
+_CPU_ROUNDS = 25
+_CPU_ROUND_SECONDS = 0.003
 _CPU_LONG_SECONDS = 0.02  # what the last contender left in the cache no longer matters
 _CPU_CONTENDER_SECONDS = 0.6  # a slow contender gets fewer turns
 _CPU_SLOW_SECONDS = 0.12  # a checked call this long counts as a turn
@@ -44,10 +45,39 @@ def _poison(outputs: Sequence[Any]) -> None:
             output.fill_(math.nan if output.is_floating_point() else -1)
 
 
-def _clock(run: Contender) -> float:
-    start = time.perf_counter()
-    run(0)
-    return time.perf_counter() - start
+class _Loop:
+    """Repeats `y = f(x)`, where the old y lives until the new one is made.
+
+    If it were dropped first, glibc would give some contenders the same block again, warm in the
+    cache, and others two in turn, according to the small allocations around theirs.
+    """
+
+    def __init__(self, run: Contender) -> None:
+        self._run = run
+        self.outputs: Sequence[Any] = ()
+        self.counted_seconds = 0.0
+
+    def clock(self) -> float:
+        start = time.perf_counter()
+        self.outputs = self._run(0)
+        return time.perf_counter() - start
+
+
+def paced_medians(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each contender's median time, after taking out what slowed a whole round."""
+
+    def medians(paces: Sequence[float]) -> dict[str, float]:
+        times = defaultdict(list)
+        for turns, pace in zip(rounds, paces, strict=True):
+            for name, seconds in turns.items():
+                times[name].append(seconds / pace)
+        return {name: statistics.median_low(seconds) for name, seconds in times.items()}
+
+    rounds = [turns for turns in rounds if turns]
+    usual = medians([1] * len(rounds))
+    return medians(
+        [statistics.median(turns[name] / usual[name] for name in turns) for turns in rounds]
+    )
 
 
 class CpuTimer:
@@ -63,33 +93,38 @@ class CpuTimer:
         The order is shuffled, so that none always finds the cache as one other left it.
         """
         timings = {name: Timing() for name in contenders}
-        samples: dict[str, list[float]] = {}
+        loops: dict[str, _Loop] = {}
+        rounds: list[dict[str, float]] = []
         for name, run in contenders.items():
             try:
                 _poison(run(0))
-                start = time.perf_counter()
-                outputs = run(0)
-                seconds = time.perf_counter() - start
-                timings[name].error = check(name, outputs)
-                samples[name] = [seconds] * (seconds > _CPU_SLOW_SECONDS)
-                del outputs
+                loop = _Loop(run)
+                seconds = loop.clock()
+                timings[name].error = check(name, loop.outputs)
+                loops[name] = loop
+                if seconds > _CPU_SLOW_SECONDS:
+                    rounds.append({name: seconds})
+                    loop.counted_seconds = seconds
             except Exception as error:
                 timings[name].failure = describe(error)
         for _ in range(_CPU_ROUNDS):
-            for name, turns in self._draw.sample([*samples.items()], len(samples)):
-                if sum(turns) < _CPU_CONTENDER_SECONDS:
-                    turns.append(self._turn(contenders[name]))
-        for name, turns in samples.items():
-            timings[name].seconds = statistics.median_low(turns)
+            turns = {}
+            for name, loop in self._draw.sample([*loops.items()], len(loops)):
+                if loop.counted_seconds < _CPU_CONTENDER_SECONDS:
+                    turns[name] = self._turn(loop)
+                    loop.counted_seconds += turns[name]
+            rounds.append(turns)
+        for name, seconds in paced_medians(rounds).items():
+            timings[name].seconds = seconds
         return timings
 
-    def _turn(self, run: Contender) -> float:
+    def _turn(self, loop: _Loop) -> float:
         """The first call meets the last contender's cache, so it counts only if it is long."""
-        first, later = _clock(run), list[float]()
+        first, later = loop.clock(), list[float]()
         if first > _CPU_LONG_SECONDS:
             return first
         while not later or sum(later) < self._round_seconds:
-            later.append(_clock(run))
+            later.append(loop.clock())
         return statistics.median(later)
 
 

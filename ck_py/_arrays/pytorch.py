@@ -59,6 +59,23 @@ def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+def allocator_on(device: torch.device) -> Allocator:
+    """`torch.empty_strided`, by the route of torch.compile's own code, which is twice as fast."""
+
+    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    quick: Allocator = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", allocate)
+    # That route knows only the current GPU.
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        current, index = torch._C._cuda_getDevice, device.index
+        return lambda *layout: (quick if current() == index else allocate)(*layout)
+    return quick
+
+
 def _guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     """torch.compile's check of type, device, dtype, layout and flags. It is in C++, and so takes
     a tenth of the time of `inspect`. It is also private, so we can do without it."""
@@ -119,13 +136,10 @@ class TorchAdapter(Adapter):
         self, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Any]:
         where = torch.device("cpu") if device == HOST else torch.device("cuda", device.ordinal)
-        # PyTorch takes longer to parse a dtype and a device than to copy another tensor's.
-        model = torch.empty(0, dtype=_DTYPES[dtype], device=where)
+        allocate = partial(allocator_on(where), tuple(shape), tuple(strides), _DTYPES[dtype])
         if device == HOST and math.prod(shape) * ITEM_BYTES[dtype] >= HUGE_PAGES_FROM:
-            return lambda: with_huge_pages(model.new_empty_strided(shape, strides))
-        if len(shape) == 1:
-            return partial(model.new_empty, shape[0])
-        return partial(model.new_empty_strided, shape, strides)
+            return lambda: with_huge_pages(allocate())
+        return allocate
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         # A guard takes each tensor once, so a repeated one must be repeated in the same places.

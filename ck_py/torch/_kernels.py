@@ -1,6 +1,6 @@
 """Batchnorm's launches on real tensors. A training step passes here twice a layer: keep it thin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,13 @@ from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 
 from .._activation import activation_of
-from .._arrays.pytorch import HUGE_PAGES_FROM, current_stream, device_of, with_huge_pages
+from .._arrays.pytorch import (
+    HUGE_PAGES_FROM,
+    allocator_on,
+    current_stream,
+    device_of,
+    with_huge_pages,
+)
 from .._native import NativePlan, PlanCache, host_setting, plan_for
 from ._checks import AnyActivation, TensorMismatch, check_call, mode_of, sum_dtype
 from ._problems import Problems
@@ -27,27 +33,6 @@ def memory_format_of(x: Tensor) -> torch.memory_format:
     if x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()]):
         return _CHANNELS_LAST[x.dim()]
     return suggest_memory_format(x)
-
-
-_Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-
-
-def _allocator(device: torch.device) -> _Allocator:
-    """`torch.empty_strided`, by the route of torch.compile's own code, which is twice as fast."""
-
-    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    # That route knows only the current GPU.
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-        current, quick = torch._C._cuda_getDevice, _quick_allocator(device, allocate)
-        index = device.index
-        return lambda *layout: (quick if current() == index else allocate)(*layout)
-    return _quick_allocator(device, allocate)
-
-
-def _quick_allocator(device: torch.device, otherwise: _Allocator) -> _Allocator:
-    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", otherwise)
 
 
 class Kernels:
@@ -76,7 +61,7 @@ class Kernels:
         self._channels = x.shape[1] if x.dim() > 1 else 0
         self._sum_dtype = sum_dtype(x.dtype)
         self._row_bytes = self._channels * self._sum_dtype.itemsize
-        self._allocate = self._allocate_full = allocate = _allocator(x.device)
+        self._allocate = self._allocate_full = allocate = allocator_on(x.device)
         if self._gpu is None and x.nbytes >= HUGE_PAGES_FROM:
             self._allocate_full = lambda *layout: with_huge_pages(allocate(*layout))
         self._full = (tuple(x.shape), self._strides, x.dtype)

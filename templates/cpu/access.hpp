@@ -114,19 +114,19 @@ CKPY_INLINE void with_best_stores(const Block& block, bool by_rows, Write write)
 }
 
 // Calls `visit(column, prefetches)` for each whole vector from `column` to `end`, and returns where
-// it stopped.
-template <class Op, class Visit>
+// it stopped. One vector of each `kRun` prefetches, and so do those left over if `kRestPrefetches`.
+template <class Op, int kRun = kPerLine<Op>, bool kRestPrefetches = true, class Visit>
 CKPY_INLINE int64_t for_each_whole_vector(int64_t column, int64_t end, Visit visit) {
   constexpr int kWidth = kLanes<typename Op::V>;
-  if constexpr (kPerLine<Op> > 1) {
+  if constexpr (kRun > 1) {
     CKPY_NO_UNROLL
-    for (; column + kPerLine<Op> * kWidth <= end; column += kPerLine<Op> * kWidth) {
+    for (; column + kRun * kWidth <= end; column += kRun * kWidth) {
       CKPY_UNROLL
-      for (int k = 0; k < kPerLine<Op>; ++k) visit(column + k * kWidth, k == 0);
+      for (int k = 0; k < kRun; ++k) visit(column + k * kWidth, k == 0);
     }
   }
   CKPY_NO_UNROLL
-  for (; column + kWidth <= end; column += kWidth) visit(column, true);
+  for (; column + kWidth <= end; column += kWidth) visit(column, kRestPrefetches || kRun == 1);
   return column;
 }
 

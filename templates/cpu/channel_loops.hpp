@@ -42,11 +42,17 @@ CKPY_INLINE Offsets offsets_of(const Args& args, const Nest* nest, int64_t chann
 }
 
 template <class Op>
-void start_channels(const Args& args, const Nest* nest, Range channels, StateRoom* states) {
+CKPY_FLATTEN void start_channels(const Args& args, const Nest* nest, Range channels,
+                                 StateRoom* states) {
   const Op op(args);
-  for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-    new (states++->bytes) auto(op.start(args, offsets_of(args, nest, channel)));
-  }
+  const auto start = [&](auto offsets) CKPY_LAMBDA {
+    for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+      new (states++->bytes) auto(op.start(args, offsets(channel)));
+    }
+  };
+  // In a loop of their own, the offsets of a Form stay in registers.
+  if (nest == nullptr) return start([&](int64_t channel) { return args.channel_offsets(channel); });
+  start([&](int64_t channel) { return offsets_of(args, nest, channel); });
 }
 
 template <class Op, class = void>
@@ -73,8 +79,9 @@ CKPY_INLINE int64_t finish_vectors(const Args& args, Range channels, Table table
 }
 
 template <class Op>
-CKPY_OUT_OF_LINE void finish_channels(const Launch& launch, const Nest* nest, Range channels,
-                                      const StateRoom* states, int64_t parts, Table table) {
+CKPY_FLATTEN CKPY_OUT_OF_LINE void finish_channels(const Launch& launch, const Nest* nest,
+                                                   Range channels, const StateRoom* states,
+                                                   int64_t parts, Table table) {
   const Args& args = launch.args;
   const Op op(args);
   const int64_t repeat = launch.cpu.repeat, fold = launch.applies ? launch.cpu.fold : 0;

@@ -51,7 +51,7 @@ class Planes final : public Family {
   static constexpr int64_t kShortestStreamBytes = 7168;
 
   // Where the planes are too few to give each chain one, long ones are cut into that many rows.
-  void add_planes(Block block, int64_t index, StateRoom* state) const {
+  void add_planes(const Block& block, int64_t index, StateRoom* state) const {
     const int64_t bytes = block.columns * kernels.tensors[kInput].item_bytes;
     if (block.rows >= kernels.chains || bytes < kernels.chains * kShortestStreamBytes) {
       return kernels.accumulate_plane(args, block, index, state);

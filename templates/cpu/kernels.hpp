@@ -6,6 +6,8 @@
 
 #define CKPY_LAMBDA __attribute__((always_inline))
 #define CKPY_OUT_OF_LINE __attribute__((noinline))
+// For loops over channels: any call that took their Offsets would need every one of them in memory.
+#define CKPY_FLATTEN __attribute__((flatten))
 
 namespace ckpy::cpu {
 

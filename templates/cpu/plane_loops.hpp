@@ -66,15 +66,17 @@ CKPY_INLINE Run add_rows_abreast(const Op& op, const Run& opened, const Block& b
   const int rest = int(uint64_t(block.columns) % kLanes<V>);
   for (int64_t row = 0; row + kChains <= block.rows; row += kChains) {
     Integers<V> slots = lane_numbers<V>() + int(row * block.columns);
-    int64_t column = 0;
-    CKPY_NO_UNROLL
-    for (; column + kLanes<V> <= block.columns; column += kLanes<V>, slots += kLanes<V>) {
+    const auto add = [&](int64_t column, bool prefetches) CKPY_LAMBDA {
       chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
         const auto at = access<Op>(block, row + k, column);
-        at.prefetch_inputs(kLead<Op> / kChains);
+        if (prefetches) at.prefetch_inputs(kLead<Op> / kChains);
         op.take(chain, at, slots + k * int(block.columns));
       });
-    }
+      slots += kLanes<V>;
+    };
+    // More than eight vectors at a time would not fit in the registers.
+    constexpr int kRun = smaller(kPerLine<Op>, larger(8 / kChains, 1));
+    const int64_t column = for_each_whole_vector<Op, kRun>(0, block.columns, add);
     if (rest == 0) continue;
     chains.for_each([&](Run& chain, int k) CKPY_LAMBDA {
       const auto at = access<Op>(block, row + k, column, rest);
@@ -206,8 +208,8 @@ CKPY_INLINE void apply_short_planes(const Op& op, Block plane, Table table, int6
       if (prefetches) at.prefetch_inputs(), at.prefetch_outputs();
       op.apply(at, own);
     };
-    for_each_whole_vector<Op>(0, plane.columns - 1, write);
-    write(plane.columns - kLanes<typename Op::V>, false);
+    for_each_whole_vector<Op, kPerLine<Op>, false>(0, plane.columns - 1, write);
+    write(plane.columns - kLanes<typename Op::V>, true);
   }
 }
 

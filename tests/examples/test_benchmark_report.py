@@ -10,6 +10,7 @@ from benchmarks.__main__ import main
 from benchmarks.report import markdown
 from benchmarks.results import InstanceTime, Record, Run
 from benchmarks.targets import targets
+from benchmarks.timing import paced_medians
 
 FORWARD = "ResNet-50 forward nhwc f16"
 
@@ -91,3 +92,12 @@ def test_a_file_of_another_kind_is_refused(tmp_path, capsys, content, cause):
         main(["--merge", str(path), "--output", str(tmp_path)])
     assert cause in capsys.readouterr().err
     assert path.read_text() == content
+
+
+def test_a_busy_spell_does_not_decide_between_contenders():
+    quiet, busy = {"a": 1, "b": 1.1, "c": 3}, {"a": 2, "b": 2.2, "c": 6}
+    # The spell begins in the middle round, just before a's turn: plain medians would give 2 and 1.1.
+    rounds = [quiet, quiet, quiet | {"a": 2}, busy, busy, {}]
+    times = paced_medians(rounds)
+    assert times["b"] / times["a"] == pytest.approx(1.1)
+    assert paced_medians([{"slow": 5}, quiet]) == quiet | {"slow": 5}
