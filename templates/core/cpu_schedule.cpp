@@ -10,17 +10,24 @@ constexpr double kTeamSeconds = 2e-6, kLeastParallelSeconds = 12e-6;
 constexpr double kCycleSeconds = 0.4e-9;
 // What one thread moves in a cycle, from its own cache and from beyond it.
 constexpr double kNearBytesPerCycle = 20, kFarBytesPerCycle = 4.5;
-constexpr double kLastCacheByte = 0.4;  // a byte from the last cache, against one from memory
+constexpr double kLastCacheByte = 0.35;  // a byte from the last cache, against one from memory
 // The cycles of whatever is done one at a time.
-constexpr double kVectorCycles = 2.5, kColumnCycles = 10, kRunCycles = 70, kLineCycles = 60;
+constexpr double kVectorCycles = 2.5, kColumnCycles = 20, kRunCycles = 70, kLineCycles = 60;
 // Wider planes would only make the table of coefficients larger.
 constexpr int64_t kWidestColumnPlane = 64;
 // A stretch of memory that is shorter than a page is read at less than the full rate.
 constexpr int64_t kPageBytes = 4096;
-// Shorter planes, and half precision, are bound by instructions, so the last cache saves nothing.
+// Shorter planes, and a first pass over a lone tensor of halves, are bound by instructions, so the
+// last cache saves them nothing.
 constexpr int64_t kLongPlaneBytes = 512;
-// A table of coefficients slows each element as it outgrows the first cache, by at most this much.
-constexpr double kTableByte = 0.8, kSlowTableBytes = 128 << 10;
+// The pages' worth that is lost at the end of each stretch, for a group that stays in a cache and
+// for one that does not. Where x is small enough to come from the last cache, the loss weighs most.
+constexpr double kStayingLoss = 0.3, kLeavingLoss = 0.6, kCachedLoss = 1.4;
+// Against the last cache: the second pass that still counts as cached, and the groups that stay.
+constexpr double kCachedShare = 2.4, kStayingShare = 0.22;
+// A table of coefficients slows each element as it outgrows the first cache, by at most this much,
+// and is read again for each row once it takes this share of the second.
+constexpr double kTableByte = 0.56, kSlowTableBytes = 128 << 10, kTableShare = 0.75;
 constexpr int64_t kLastCacheBytesPerCore = 4 << 20;
 
 class Planner {
@@ -114,7 +121,7 @@ class Planner {
     if (work_.accumulates) cycles_ += runs * (double(folded) * kColumnCycles + kLineCycles);
     if (work_.applies) cycles_ += double(folded) * 3;
     if (spec_.holds && geometry_.group < form_.channels) {
-      cycles_ += rows * double(ceil_div(form_.channels, geometry_.group)) * kLineCycles;
+      cycles_ += rows * double(ceil_div(form_.channels, geometry_.group)) * 2 * kLineCycles;
     }
   }
 
@@ -228,21 +235,26 @@ class Planner {
     const double kept = held ? fits * first : smaller(first, near / 2 * double(threads()));
     const double reused = work_.applies ? kept : 0;
     double far = first + second - reused;
+    const bool of_planes = spec_.layout == Layout::kPlanes;
+    const bool is_cached = second <= kCachedShare * last_cache_bytes();
     const bool fits_last =
-        first / double(channels_) * double(group * threads()) <= last_cache_bytes() / 2;
+        first / double(channels_) * double(group * threads()) <= kStayingShare * last_cache_bytes();
     const bool stays_in_last = held && !fits && fits_last && geometry_.outgrows_cache &&
-                               spec_.layout == Layout::kPlanes && work_.item_bytes >= 4 &&
+                               of_planes && work_.accumulate_bytes >= 4 &&
                                form_.inner * work_.item_bytes >= kLongPlaneBytes;
     if (stays_in_last) far -= first * (1 - kLastCacheByte);
     if (held && form_.outer > 1 && group < channels_) {
       // What is prefetched past a stretch's end is wasted, unless it stays until the next group.
       const double stretch = double(group * form_.inner * work_.item_bytes);
-      far *= 1 + (fits || stays_in_last ? 0.2 : 0.6) * kPageBytes / stretch;
+      const double loss = is_cached && of_planes  ? kCachedLoss
+                          : fits || stays_in_last ? kStayingLoss
+                                                  : kLeavingLoss;
+      far *= 1 + loss * kPageBytes / stretch;
     }
     if (!held && geometry_.repeat > 1) {
       far += elements * kTableByte * smaller(1.0, double(geometry_.table_bytes) / kSlowTableBytes);
     }
-    if (!held && geometry_.table_bytes > device_.unit_cache_bytes / 2) {
+    if (!held && double(geometry_.table_bytes) > kTableShare * near) {
       far += double(geometry_.table_bytes) * double(form_.outer + 1);
     }
     return far / kFarBytesPerCycle + reused / kNearBytesPerCycle;

@@ -96,7 +96,7 @@ def test_a_file_of_another_kind_is_refused(tmp_path, capsys, content, cause):
 
 def test_a_busy_spell_does_not_decide_between_contenders():
     quiet, busy = {"a": 1, "b": 1.1, "c": 3}, {"a": 2, "b": 2.2, "c": 6}
-    # The spell begins in the middle round, just before a's turn: plain medians would give 2 and 1.1.
+    # The spell begins just before a turn of a, so plain medians would give a 2 and b 1.1.
     rounds = [quiet, quiet, quiet | {"a": 2}, busy, busy, {}]
     times = paced_medians(rounds)
     assert times["b"] / times["a"] == pytest.approx(1.1)

@@ -129,6 +129,19 @@ def test_infer_gives_the_same_bits_when_one_per_channel_tensor_has_gaps(api, rng
     assert_identical(layer.check_infer(api), from_dense)
 
 
+@pytest.mark.parametrize("shape", [(700, 40), (9, 40, 13)], ids=str)
+@pytest.mark.parametrize("step", [1, 2])
+def test_forward_on_global_statistics_gives_the_bits_of_infer(api, rng, shape, step):
+    layer = Layer(rng, shape, F32)
+    expected = layer.check_infer(api)
+    running = {"running_mean": layer.mean, "running_var": data.laid_out(layer.var, steps=(step,))}
+    result = api.batchnorm_forward(
+        layer.x, layer.scale, layer.bias, use_global_stats=True, **running, **layer.arguments
+    )
+    assert_identical(result.y, expected)
+    assert_identical(result.mean, layer.mean)
+
+
 @pytest.mark.parametrize("shape", [(700, 37), (9, 37, 99)], ids=str)
 @pytest.mark.parametrize("name", ["scale", "bias", "mean", "var"])
 def test_one_per_channel_tensor_may_have_the_type_of_the_data(api, rng, shape, name):

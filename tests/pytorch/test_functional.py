@@ -309,3 +309,15 @@ def test_l1_norm_does_not_overflow_under_autocast(device):
 def test_l1_norm_refuses_integers():
     with pytest.raises(ck_py.ArgumentError, match="int64"):
         ckt.l1_norm(torch.arange(3))
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("shape", [(70, 40), (3, 40, 13)], ids=str)
+def test_evaluation_gives_the_bits_of_infer(device, shape, affine):
+    with torch.no_grad():
+        x, mean, var, *parameters = arguments(shape, device, torch.float32)
+        parameters = parameters if affine else []
+        y = ckt.batch_norm(x, mean, var, *parameters)
+        assert torch.equal(y, ck_py.batchnorm_infer(x, *parameters, axis=1, mean=mean, var=var))
+        exact = stock(*(tensor.double() for tensor in (x, mean, var, *parameters)))
+    assert_close(y, exact.float())
