@@ -12,6 +12,9 @@ void lay_lattice(const TileFacts& facts, Tiling& tiling, int lanes) {
   const int vector = facts.spec.vector, channel_columns = pass.fold * pass.inner.value;
   tiling.lines = facts.block / lanes;
   pass.lanes = Divisor::of(lanes);
+  pass.span = channel_columns == 1                          ? Span::kChannelEach
+              : pass.fold == 1 && channel_columns >= vector ? Span::kTwoPlanes
+                                                            : Span::kAny;
   pass.post_pitch = lanes + (lanes % 4 == 0);  // so that lines fall in different banks
   pass.column_team_shift = team_shift_for(facts.block / (lanes * vector), tiling.lines);
   tiling.block_states = (tiling.lines + (channel_columns > 1)) * pass.post_pitch * vector;

@@ -64,7 +64,7 @@ PricedPass second_pass(const TileFacts& facts, const Tiling& tiling) {
     blocks = tiling.slabs * ceil_div(pass.rows, tiling.lines * steps);
     pass.shared_bytes = facts.table_bytes(pass.slab_channels);
     pass.reads_ahead = work.args.infers_from_arrays;
-    const bool divides = pass.inner.value * pass.fold > 1;  // to find the columns' channels
+    const bool divides = pass.span != Span::kChannelEach;
     setup = spec.vector *
             (cost::kApplyWord * spec.coefficient_bytes / 4 + divides * cost::kApplyColumn);
     efficiency = cost::apply_efficiency(tiling);

@@ -32,6 +32,9 @@ struct Divisor {
   CKPY_INLINE uint32_t remainder(uint32_t n) const { return n - quotient(n) * value; }
 };
 
+// How a thread's vector of columns lies across the channels.
+enum class Span : int32_t { kChannelEach, kTwoPlanes, kAny };
+
 // One launch. Channels are dealt into slabs, and each slab's rows into splits, one for a block.
 // A row is a folded row of x (columns), a vector (planes) or an element (strided).
 struct GpuPass {
@@ -50,11 +53,12 @@ struct GpuPass {
   // columns and strided
   Divisor lanes;        // threads across a slab
   int32_t fold;         // rows of x that are read as one, to fill whole vectors
-  int64_t row_stride;   // elements between folded rows
   Divisor batch_slabs;  // slabs per batch
+  int64_t row_stride;   // elements between folded rows
   Divisor channels;     // per folded row, or more than a slab has
   int32_t post_pitch;   // vectors of states between lines in shared memory
   int32_t column_team_shift;
+  Span span;
 
   Divisor inner;          // elements per plane
   Divisor plane_vectors;  // planes: whole vectors that every plane holds

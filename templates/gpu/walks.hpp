@@ -58,11 +58,8 @@ struct Lattice : Rows {
     return smaller(channel, channels - 1);  // idle lanes too must read something
   }
 
-  // Where a channel is a column, a gap after each vector's values puts the lanes in different
-  // banks.
-  CKPY_DEVICE bool has_gaps() const {
-    return kVector > 1 && pass.inner.value == 1 && pass.fold == 1;
-  }
+  // A gap after each vector's worth of channels puts the lanes in different banks.
+  CKPY_DEVICE bool has_gaps() const { return kVector > 1 && pass.span == Span::kChannelEach; }
   CKPY_DEVICE int slot_of(uint32_t channel) const {
     return channel + (has_gaps() ? channel / kVector : 0);
   }
@@ -70,7 +67,7 @@ struct Lattice : Rows {
   // Idle lanes may get entries that nothing wrote.
   template <class Value>
   CKPY_DEVICE void look_up(const Value* table, Value (&values)[kStates]) const {
-    if (kVector > 1 && pass.inner.value >= kVector && pass.fold == 1) {  // two planes at most
+    if (kVector > 1 && pass.span == Span::kTwoPlanes) {
       const int first = pass.inner.quotient(lane * kVector);
       const int left = (first + 1) * pass.inner.value - lane * kVector;
       const Value own = table[first], next = table[first + (left < kVector)];
