@@ -55,7 +55,8 @@ struct Vector {
   }
 
   template <class Wide>
-  CKPY_DEVICE static void store(char* address, const Wide (&values)[kSize]) {
+  CKPY_DEVICE static void store(char* address, const Wide (&values)[kSize], Cache cache) {
+    Piece* to = reinterpret_cast<Piece*>(address);
     CKPY_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
       Piece packed;
@@ -70,7 +71,11 @@ struct Vector {
           packed.word[index] = uint32_t(bit_cast<uint64_t>(T(values[word / 2])) >> word % 2 * 32);
         }
       }
-      store_streaming(reinterpret_cast<Piece*>(address) + piece, packed);
+      if (cache == Cache::kLastUse) {
+        store_streaming(to + piece, packed);
+      } else {
+        to[piece] = packed;
+      }
     }
   }
 
@@ -100,7 +105,7 @@ struct Vector<T, 1> {
 
   CKPY_DEVICE static Vector load(const char* address, Cache) { return {load_element<T>(address)}; }
   template <class Wide>
-  CKPY_DEVICE static void store(char* address, const Wide (&values)[1]) {
+  CKPY_DEVICE static void store(char* address, const Wide (&values)[1], Cache) {
     store_element(address, narrow<T>(values[0]));
   }
   CKPY_DEVICE auto operator[](int) const { return widen(element); }
