@@ -1,26 +1,26 @@
 """PyTorch's tensors. It is imported when the first one is seen."""
 
 import math
-import mmap
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import compress
 from typing import Any
 
-import cffi
 import torch
 
 from .._devices import HOST, Device
 from .._dtypes import ITEM_BYTES, LONG_NAMES
 from .._errors import ArgumentError
+from .._settings import is_set
 from .base import Adapter, Layout, Recogniser, UnusableError, stream_handle
+from .pool import Pool
 
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, long) for name, long in LONG_NAMES.items()}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _PLATFORM = "hip" if torch.version.hip else "cuda"
-_MADV_HUGEPAGE = 14
-HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
+_POOLED_FROM = 4 << 20  # bytes
+_pool = Pool(limit=512 << 20)
 
 
 def _current_stream_by_object(ordinal: int) -> int:
@@ -41,29 +41,22 @@ def device_of(device: torch.device) -> Device:
     return Device(_PLATFORM, torch.cuda.current_device() if device.index is None else device.index)
 
 
-@cache
-def _system() -> Any:
-    ffi = cffi.FFI()
-    ffi.cdef("int madvise(uintptr_t address, size_t bytes, int advice);")
-    return ffi.dlopen(None)
-
-
-def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Asks for them for a new, dense host tensor, as NumPy does and PyTorch does not.
-
-    Faulting in small pages takes several times as long as a kernel does. A refusal is harmless.
-    """
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = tensor.data_ptr() + tensor.nbytes - start
-    _system().madvise(start, max(size, 0), _MADV_HUGEPAGE)
-    return tensor
-
-
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
-def allocator_on(device: torch.device) -> Allocator:
-    """`torch.empty_strided`, by the route of torch.compile's own code, which is twice as fast."""
+def _from_pool(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    """The storage holds the lent array, and so outlives every tensor that shares it."""
+    lent = _pool.lend(math.prod(shape) * dtype.itemsize)
+    return torch.frombuffer(lent, dtype=dtype).as_strided_(shape, strides)
+
+
+def allocator_on(device: torch.device, size: int = 0) -> Allocator:
+    """Makes dense tensors of `size` bytes, or of few. Unless they are pooled, it takes the route of
+    torch.compile's own code, which is twice as fast as `torch.empty_strided`."""
+    if device.type == "cpu" and size >= _POOLED_FROM and not is_set("CK_PY_NO_POOL"):
+        return _from_pool
 
     def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -136,10 +129,8 @@ class TorchAdapter(Adapter):
         self, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Any]:
         where = torch.device("cpu") if device == HOST else torch.device("cuda", device.ordinal)
-        allocate = partial(allocator_on(where), tuple(shape), tuple(strides), _DTYPES[dtype])
-        if device == HOST and math.prod(shape) * ITEM_BYTES[dtype] >= HUGE_PAGES_FROM:
-            return lambda: with_huge_pages(allocate())
-        return allocate
+        allocate = allocator_on(where, math.prod(shape) * ITEM_BYTES[dtype])
+        return partial(allocate, tuple(shape), tuple(strides), _DTYPES[dtype])
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         # A guard takes each tensor once, so a repeated one must be repeated in the same places.

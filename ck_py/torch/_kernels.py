@@ -8,13 +8,7 @@ from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 
 from .._activation import activation_of
-from .._arrays.pytorch import (
-    HUGE_PAGES_FROM,
-    allocator_on,
-    current_stream,
-    device_of,
-    with_huge_pages,
-)
+from .._arrays.pytorch import allocator_on, current_stream, device_of
 from .._native import NativePlan, PlanCache, host_setting, plan_for
 from ._checks import AnyActivation, TensorMismatch, check_call, mode_of, sum_dtype
 from ._problems import Problems
@@ -61,9 +55,8 @@ class Kernels:
         self._channels = x.shape[1] if x.dim() > 1 else 0
         self._sum_dtype = sum_dtype(x.dtype)
         self._row_bytes = self._channels * self._sum_dtype.itemsize
-        self._allocate = self._allocate_full = allocate = allocator_on(x.device)
-        if self._gpu is None and x.nbytes >= HUGE_PAGES_FROM:
-            self._allocate_full = lambda *layout: with_huge_pages(allocate(*layout))
+        self._allocate = allocator_on(x.device)
+        self._allocate_full = allocator_on(x.device, x.nbytes)
         self._full = (tuple(x.shape), self._strides, x.dtype)
         self._mask = (((x.numel() + 7) // 8,), (1,), torch.uint8)
         weight, bias = per_channel["scale"], per_channel["bias"]

@@ -36,3 +36,8 @@ def ck_py_command(capfd, tmp_path, monkeypatch):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")

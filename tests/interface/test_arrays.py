@@ -48,11 +48,6 @@ class Elsewhere(Foreign):
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
 def x(rng):
     return rng.normal(size=(3, 4, 5)).astype("f4")
 
