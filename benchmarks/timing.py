@@ -139,8 +139,8 @@ class _Replay(NamedTuple):
 class GpuTimer:
     """A foreign kernel follows each call, as in a model: our own launches overlap each other."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._draw = random.Random(0)
+    def __init__(self, setting: Setting, rounds: int = _GPU_ROUNDS) -> None:
+        self._draw, self._rounds = random.Random(0), rounds
         self._start_afresh()
         self._foreign: Callable[[], object] = lambda: None
         self._foreign_seconds = 0.0
@@ -217,7 +217,7 @@ class GpuTimer:
 
     def _take_turns(self, replays: Mapping[str, _Replay]) -> dict[str, float]:
         turns: dict[str, list[float]] = {name: [] for name in replays}
-        for _ in range(_GPU_ROUNDS):
+        for _ in range(self._rounds):
             for name, (graph, calls) in self._draw.sample([*replays.items()], len(replays)):
                 graph.replay()  # keeps the GPU busy while the next is launched, and is not timed
                 turns[name].append(self._seconds(graph.replay, repeats=1) / calls)

@@ -10,16 +10,16 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ck_py._binding.plan import NativePlan
 from ck_py._binding.problem import Problem
 from ck_py._cli.workload import Workload
 from ck_py._devices import HOST, Device
-from ck_py.generator.operations import OPERATIONS
 
-from ..cases import ITEM_BYTES
 from ..pacing import paced_medians
 from .model import Floats, Model, Schedule
+from .scratch import Scratch
 
 # Takes the schedules, each with the prices that led to it, and gives their seconds; or nothing,
 # if the machine was too busy.
@@ -31,40 +31,30 @@ _TURN_SECONDS = 5e-4
 _FIRST_ROUNDS, _CLOSE = 3, 1.6
 _LEAST_ROUNDS, _STANDARD_ERROR = 5, 0.015
 _MOST_ROUNDS, _MOST_SECONDS = 25, 1.0
-_ALIGNMENT = 256
 # A turn in which our threads wait longer than this for a core is taken again, so often a problem.
 _MOST_WAITING_SHARE, _MOST_WAITING_SECONDS, _RETRIES = 0.05, 1e-4, 10
 _PAUSE_SECONDS = 0.02
 
 
 def clock_for(model: Model, device: Device) -> Clock:
-    host = _HostTimer()
+    if device == HOST:
+        measure = _HostTimer().measure
+    else:
+        from .gpu_clock import GpuClock  # PyTorch takes seconds to import
+
+        measure = GpuClock(device).measure
 
     def clock(workload: Workload, schedules: Mapping[Schedule, Floats]) -> dict[Schedule, float]:
         problem = workload.problem()
         plans = {one: model.plan(device, problem, prices, one) for one, prices in schedules.items()}
-        if device == HOST:
-            return host.measure(problem, plans)
-        return {schedule: plan.benchmark() for schedule, plan in plans.items()}
+        return measure(problem, plans)
 
     return clock
 
 
-class _Arena:
-    """Memory whose bytes read as ordinary positive numbers in every dtype."""
-
-    def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
-
-    def place(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """An address for each size."""
-        rooms = [size + -size % _ALIGNMENT for size in sizes.values()]
-        if (needed := sum(rooms) + _ALIGNMENT) > self._memory.size:
-            pattern = np.random.default_rng(0).integers(0x3C, 0x40, 2**16, np.uint8)
-            self._memory = np.resize(pattern, needed)
-        address = self._memory.__array_interface__["data"][0]
-        start = address + -address % _ALIGNMENT
-        return {role: start + sum(rooms[:index]) for index, role in enumerate(sizes)}
+def _host_memory(pattern: NDArray[np.uint8], size: int) -> tuple[object, int]:
+    memory = np.resize(pattern, size)
+    return memory, memory.__array_interface__["data"][0]
 
 
 class _HostTimer:
@@ -72,13 +62,12 @@ class _HostTimer:
 
     def __init__(self) -> None:
         self._draw = random.Random(0)
-        # Apart, since what one problem wrote could be NaN to the next.
-        self._inputs, self._outputs = _Arena(), _Arena()
+        self._scratch = Scratch(_host_memory)
 
     def measure(
         self, problem: Problem, plans: Mapping[Schedule, NativePlan]
     ) -> dict[Schedule, float]:
-        addresses = self._addresses(problem)
+        (addresses,) = self._scratch.addresses(problem, sets=1)
         rounds: list[dict[Schedule, float]] = []
         running, retries, end = list(plans), _RETRIES, time.monotonic() + _MOST_SECONDS
         while len(rounds) < _MOST_ROUNDS:
@@ -99,15 +88,6 @@ class _HostTimer:
             if len(running) == 1 or (is_settled and len(rounds) >= _LEAST_ROUNDS):
                 break
         return paced_medians(rounds)
-
-    def _addresses(self, problem: Problem) -> list[int]:
-        inputs, outputs = dict[str, int](), dict[str, int]()
-        for role, dtype, shape, strides in problem.operands:
-            last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            is_output = OPERATIONS[problem.operation].operand(role).is_output
-            (outputs if is_output else inputs)[role] = last + ITEM_BYTES[dtype]
-        placed = self._inputs.place(inputs) | self._outputs.place(outputs)
-        return [placed[operand.role] for operand in problem.operands]
 
     @staticmethod
     def _turn(plan: NativePlan, addresses: list[int]) -> float | None:
