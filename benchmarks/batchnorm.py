@@ -159,6 +159,8 @@ class Batchnorm:
 
     def floor(self, tensors_moved: int) -> Floor:
         if tensors_moved == 2:
+            if self.setting.gpu:  # In a graph, `copy_` can be a fifth slower than a kernel.
+                return Floor(lambda slot: (torch.neg(self.x[slot], out=self.out[slot]),))
             return Floor(lambda slot: (self.out[slot].copy_(self.x[slot]),))
         other: Sequence[Any] = self.dy or self.residual
         return Floor(
