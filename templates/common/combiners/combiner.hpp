@@ -45,6 +45,9 @@ struct CombinerOf {
   static constexpr bool kCenters = false;
   static constexpr bool kNeedsRisingSlots = false;
   static constexpr bool kMayFail = false;
+  // Whether `add_four` is so much shorter that a GPU fills up its fours with `kNeutral`.
+  static constexpr bool kWantsFours = false;
+  static constexpr T kNeutral = 0;
   // The most values that a CPU gives one lane of a run. It adds up the `kSummed` fields in parts.
   static constexpr int kLongestRun = 2048;
   const Request request;
@@ -63,8 +66,8 @@ struct CombinerOf {
   CKPY_INLINE Run<V> open(V /*anchor*/) const {
     return {};
   }
-  // A CPU's vectors, whose slots lie `step` apart. Four may take fewer instructions than each on
-  // its own, and wait less for the run. They were widened from `Source`.
+  // Values whose slots lie `step` apart. Four may take fewer instructions than each on its own,
+  // and wait less for the run. They were widened from `Source`.
   template <class Source, class V, class Slots>
   CKPY_INLINE void add_four(Run<V>& run, Fields<V, 4> values, Slots slots, int step) const {
     CKPY_UNROLL

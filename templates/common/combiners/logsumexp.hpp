@@ -20,6 +20,8 @@ struct LogSumExp : CombinerOf<LogSumExp<T>, T, PeakedSum<T>, 2> {
   enum { kPeak, kSum };
   static constexpr uint32_t kSummed = 0;
   static constexpr bool kMayFail = true;
+  static constexpr bool kWantsFours = kSame<T, f32>;  // a double's further exp costs too much
+  static constexpr T kNeutral = -__builtin_inff();
   static constexpr int kLongestRun = 1024;
   // Not minus infinity, whose distance from itself is NaN.
   static constexpr T kLowest = kSame<T, f32> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;

@@ -21,7 +21,8 @@ struct Product : CombinerOf<Product<T>, T, ScaledProduct, 2> {
   using Run = Fields<V, 2>;
   enum { kMantissa, kExponent };
   static constexpr uint32_t kSummed = 0;
-  static constexpr bool kMayFail = true;
+  static constexpr bool kMayFail = true, kWantsFours = true;
+  static constexpr T kNeutral = 1;
 
   CKPY_INLINE State empty() const { return {2, -1}; }
   CKPY_INLINE State merge(State a, State b) const {
