@@ -30,6 +30,8 @@ def gpu_tiles(kernel: Kernel, target: Target, tuned: bool) -> Iterator[Tile]:
         if tuned and kernel.family.has_groups:
             is_heavy = shapes.vector * kernel.widest_item > 32
             yield shapes.narrow(256, loads=1, per_unit=1 if is_heavy else 2)
+            if not kernel.writes_mask:  # for an x that is no whole vectors
+                yield shapes.narrow(256, loads=1, per_unit=4, vector=1)
     else:
         yield from _one_pass(shapes, tuned)
     yield shapes.strided(lanes=64)
@@ -180,13 +182,14 @@ class _Shapes:
             blocks_per_unit=per_unit,
         )
 
-    def narrow(self, block: int, *, loads: int, per_unit: int) -> Tile:
+    def narrow(self, block: int, *, loads: int, per_unit: int, vector: int = 0) -> Tile:
+        vector = vector or self.vector
         return Tile(
             layout="narrow",
             block=block,
             threads=(1, block),
-            per_thread=(loads * self.vector, 1),
-            vector=self.vector,
+            per_thread=(loads * vector, 1),
+            vector=vector,
             blocks_per_unit=per_unit,
         )
 

@@ -142,7 +142,7 @@ class Tile:
             require(
                 not has_groups or self.loads == 1, "a thread keeps one vector of a group's cells"
             )
-            require(self.vector > 1, "a narrow tile needs a vector width above 1")
+            require(has_groups or self.vector > 1, "a narrow tile needs a vector width above 1")
         if self.layout == "planes" and kernel.family.has_groups:
             require(self.threads[1] == 1, "the schedule deals the threads: they must be (block, 1)")
         if self.layout == "planes" and (self.holds or not kernel.accumulates):

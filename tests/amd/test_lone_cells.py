@@ -17,7 +17,7 @@ def test_both_passes(backend):
         for instance in instances_of(Kernel.parse(name), target)
         if instance.tile.layout == "narrow"
     ]
-    assert len(instances) == 2
+    assert len(instances) == 3
     library_for(target).load_instances([instance.name for instance in instances])
     for instance in instances:
         check_instance(backend, instance, small=True)

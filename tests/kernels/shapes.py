@@ -209,6 +209,7 @@ def _lone_cells(most, vector, blocks):
     sizes = [
         (3, most, most),
         (2, most - vector, most // vector - 1),
+        (7, 15, 3),  # no whole vectors
         (3, most + vector, vector),  # two pieces
         (most // 24 + 1, 24, 3),  # the last line is short
         (5 * vector, 3, 1),  # a vector spans samples
