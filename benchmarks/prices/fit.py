@@ -8,6 +8,8 @@ import numpy as np
 from scipy.linalg import qr
 from scipy.optimize import least_squares
 
+from ck_py.generator.prices import table_for
+
 from .measurements import Trial
 from .model import Floats, Model, Offer, PriceSets, Schedule
 
@@ -73,7 +75,7 @@ def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
             return np.hstack(list(each(lambda problem: problem(sets), problems)))
 
         # How well a price is known shows only where all of them fit.
-        every = np.eye(len(start))
+        every = np.eye(len(start))[_are_fitted(model)]
         move = _solve(residuals, every, np.zeros(len(start)))
         times = sum(len(offers) for _, offers in offered)
         noise = max(float(np.linalg.norm(residuals(move[None])) / times**0.5), _LEAST_NOISE)
@@ -83,6 +85,14 @@ def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
         move = _solve(residuals, free, move)
     rounded = [float(f"{price:.3g}") for price in start * np.exp(move)]
     return np.where(free.any(axis=0), rounded, start)
+
+
+def _are_fitted(model: Model) -> list[bool]:
+    """A GPU's `instruction` is the unit of its counts. Set free, it only drifts against them."""
+    target = model.library.flavor.target
+    return [
+        (target.backend, name) != ("gpu", "instruction") for name in table_for(target, "").prices
+    ]
 
 
 def _slopes(residuals: Callable[[Floats], Floats], directions: Floats, move: Floats) -> Floats:

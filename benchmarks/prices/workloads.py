@@ -24,7 +24,11 @@ def workloads(
 ) -> Iterator[Workload]:
     """The operations in turn, without end, and most often those with most to choose."""
     draw, entries = random.Random(seed), [OPERATIONS[name] for name in operations]
-    rich = [one for one in entries if one.family.has_channels and not one.family.normalizes_rows]
+    rich = [
+        one
+        for one in entries
+        if one.family.has_channels and (gpu or not one.family.normalizes_rows)
+    ]
     while True:
         for entry in (*entries, *rich, *rich):
             smaller = _SMALLER if not gpu and draw.random() < _SMALL_SHARE else 1
