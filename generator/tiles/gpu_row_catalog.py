@@ -1,4 +1,4 @@
-"""The GPU tiles of layer and RMS norm. UNMEASURED: they are chosen by their registers."""
+"""The GPU tiles of layer and RMS norm."""
 
 from collections.abc import Iterator
 
@@ -25,18 +25,25 @@ def gpu_row_tiles(kernel: Kernel, target: Target, tuned: bool) -> Iterator[Tile]
 def _forward(kernel: Kernel) -> Iterator[Tile]:
     vector = 16 // kernel.widest_item
     across = min(vector, 4)  # each of a vector's rows has statistics of its own
-    yield _tile("planes", 128, 4, vector, per_unit=5)
+    singles = 2 if kernel.value_dtype == "f64" else 4
+    yield _tile("planes", 256, 4, vector, per_unit=3)
     yield _tile("planes", 512, 4, vector, per_unit=1)
-    singles = 4 if kernel.value_dtype == "f64" else 8
-    yield _tile("planes", 256, singles, 1, per_unit=3)
-    yield _tile("columns", 512, 8, across, per_unit=1)
+    yield _tile("planes", 256, 4 * singles, 1, per_unit=2)
+    # Wider elements and an activation each take more registers.
+    down = ({8: 8, 4: 6, 2: 6} if kernel.function else {8: 12, 4: 8, 2: 6})[vector]
+    yield _tile("columns", 256, down, across, per_unit=2)
 
-    yield _tile("planes", 128, 3, vector, per_unit=6)  # for the many lengths of 3 * 2^n
-    yield _tile("planes", 256, 2, vector, per_unit=3)
-    yield _tile("planes", 256, 4, vector, per_unit=2)
+    yield _tile("planes", 256, 2, vector, per_unit=4)
+    yield _tile("planes", 128, 6, vector, per_unit=5)  # for the many lengths of 3 * 2^n
+    yield _tile("planes", 256, 6, vector, per_unit=2)
+    yield _tile("planes", 128, 8, vector, per_unit=4)
+    yield _tile("planes", 256, 8, vector, per_unit=2)
     yield _tile("planes", 512, 8, vector, per_unit=1)
-    yield _tile("planes", 512, 2 * singles, 1, per_unit=1)
-    yield _tile("columns", 256, 8, across, per_unit=2)
+    yield _tile("planes", 256, 2 * singles, 1, per_unit=3)
+    yield _tile("planes", 512, 3 * singles, 1, per_unit=1)
+    if vector > 2:  # for even lengths
+        yield _tile("planes", 256, 8, 2, per_unit=3)
+        yield _tile("columns", 256, 12, 2, per_unit=3 if down == 12 else 2)
 
 
 def _backward(kernel: Kernel, target: Target) -> Iterator[Tile]:
@@ -46,16 +53,23 @@ def _backward(kernel: Kernel, target: Target) -> Iterator[Tile]:
     blocks = 3 if target.platform == "hip" else 2
     yield _tile("planes", 256, 2, vector, per_unit=blocks)
     holds = target.shared_bytes > 128 << 10
-    loads = 3 if kernel.function and vector == 8 else 4  # an activation needs registers too
+    loads = (2 if vector == 8 else 3) if kernel.function else 4  # an activation needs registers too
     yield _tile("planes", 512, loads, vector, per_unit=1, hold=holds)
-    yield _tile("planes", 256, 8, 1, per_unit=blocks)
-    yield _tile("columns", 512, 4 if kernel.function or vector < 8 else 6, across, per_unit=1)
+    is_wide = kernel.value_dtype == "f64"
+    yield _tile("planes", 256, 4 if is_wide else 8, 1, per_unit=blocks)
+    down = ({8: 4, 4: 4, 2: 2} if kernel.function else {8: 6, 4: 4, 2: 3})[vector]
+    yield _tile("columns", 256, down, across, per_unit=2)
 
-    yield _tile("planes", 128, 3, vector, per_unit=3)
-    yield _tile("planes", 512, 2, vector, per_unit=1)
-    yield _tile("planes", 512, 8, 1, per_unit=1)
-    yield _tile("columns", 256, 4, across, per_unit=blocks)
-    yield _tile("columns", 256, 8 if kernel.function else 12, across, per_unit=1)
+    yield _tile("planes", 256, 1, vector, per_unit=3)
+    yield _tile("planes", 128, 3, vector, per_unit=2 if kernel.function else 3)
+    yield _tile("planes", 256, loads, vector, per_unit=2, hold=holds)
+    yield _tile("columns", 256, 8 if kernel.function or vector == 2 else 12, across, per_unit=1)
+    singles = 6 if kernel.function or is_wide else 12
+    yield _tile("planes", 256, singles, 1, per_unit=2)
+    yield _tile("planes", 512, singles, 1, per_unit=1)
+    if vector > 2:
+        yield _tile("planes", 256, 8 if vector == 8 else 6, 2, per_unit=2)
+        yield _tile("columns", 512, 8, 2, per_unit=1)
 
 
 def _tile(

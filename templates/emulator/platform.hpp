@@ -54,6 +54,9 @@ void store_streaming(Words<kCount>* address, Words<kCount> words) {
   *address = words;
 }
 
+// It reads, so that the sanitizers check the address.
+inline void prefetch(const volatile char* address) { [[maybe_unused]] const char byte = *address; }
+
 // Each wave size tests one way.
 constexpr bool kCopiesAreAsync = kWave == 32;
 

@@ -76,7 +76,8 @@ struct GpuPass {
 
   // Byte offsets in shared memory. States are at 0.
   int32_t gates_at, coefficients_at, ring_at;
-  int32_t ring_tiles;  // hold: tiles that stay in shared memory
+  int32_t ring_tiles;   // hold: tiles that stay in shared memory
+  int32_t early_steps;  // hold: of the next slab, which are prefetched between the passes
 };
 
 // How a narrow tile brings a slab through shared memory, some rows at a time, and reduces it there.
@@ -115,6 +116,19 @@ inline int32_t merge_blocks_for(int64_t jobs, int32_t shift) {
   return int32_t(smaller<int64_t>(ceil_div<int64_t>(jobs, kMergeBlock >> shift), kMostMergeBlocks));
 }
 
+// One launch of the sum of dscale and dbias: it adds the terms of `samples` onto the first `kept`.
+struct SampleSum {
+  int32_t samples, kept, team_shift;
+
+  static SampleSum of(int32_t samples) {
+    constexpr int kMostAtLast = 512, kFold = 32, kPerThread = 8, kWidestShift = 5;
+    if (samples > kMostAtLast) return {samples, (samples - 1) / kFold + 1, 0};
+    int shift = 0;
+    while (shift < kWidestShift && kPerThread << shift < samples) ++shift;
+    return {samples, 1, shift};
+  }
+};
+
 // Between a streamed group norm's passes: `per_group` teams of 2^shift threads finish a group.
 struct GroupTeams {
   int32_t shift, per_group;
@@ -144,7 +158,8 @@ struct GpuGeometry {
   int64_t shares_at;
   GroupTeams group_teams;
   Divisor group_size;
-  int32_t summed_samples, sample_team_shift;  // the first so many have terms of dscale and dbias
+  int32_t summed_samples;  // the first so many have terms of dscale and dbias
+  SampleSum sample_sum;    // set for each launch
   LoneCells lone_cells;
 };
 

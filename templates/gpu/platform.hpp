@@ -6,6 +6,7 @@
 //   block_sync(), grid_sync(), arrive_and_wait(counter, arrivals)
 //   shuffle_down(value, distance), shuffle_from_first(value, width): the whole wave calls them
 //   load_last(address), store_streaming(address, words): for data that is not read again soon
+//   prefetch(address): to the second cache, where there is a way
 //   CopyPolicy, copy_async(shared, global, policy), commit_copies(), wait_for_copies<pending>()
 //   kCopiesAreAsync: whether several copies in a row are in flight together
 //   allow_shared_memory(kernel), launch_kernel(kernel, grid, params)

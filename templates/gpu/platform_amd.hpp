@@ -103,6 +103,8 @@ CKPY_DEVICE void store_streaming(Words<kCount>* address, Words<kCount> words) {
   __builtin_nontemporal_store(bit_cast<NativeWords<kCount>>(words), native);
 }
 
+CKPY_DEVICE void prefetch(const char*) {}
+
 // Copies go through registers, and are done when they return.
 constexpr bool kCopiesAreAsync = false;
 

@@ -80,6 +80,10 @@ CKPY_DEVICE void store_streaming(Words<kCount>* address, Words<kCount> words) {
   __stcs(reinterpret_cast<Native*>(address), bit_cast<Native>(words));
 }
 
+CKPY_DEVICE void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Before Ampere, copies go through registers.
 #if __CUDA_ARCH__ >= 800
 constexpr bool kCopiesAreAsync = true;

@@ -65,6 +65,14 @@ def test_any_shape_layout_and_fusion(api, draws):
         layer.check_backward(api)  # which recomputes the statistics
 
 
+@pytest.mark.parametrize("samples", [512, 513, 16385])
+def test_dscale_and_dbias_over_more_samples_than_one_launch_adds(api, rng, samples):
+    layer = GroupLayer(rng, (samples, 3, 2), F32, groups=1)
+    layer.check_both_passes(api)
+    layer.scale = data.noise(rng, (samples, 3), F32)  # so that only dbias is a sum
+    layer.check_both_passes(api)
+
+
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 @settings(max_examples=100)
 @given(draws=st.data())

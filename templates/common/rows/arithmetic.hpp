@@ -6,13 +6,22 @@
 
 namespace ckpy::rows {
 
+// Within two units in the last place. On a GPU each of a row's threads works it out.
+template <class V>
+CKPY_INLINE V inverse_root(V x) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (kSame<V, float>) return rsqrtf(x);
+#endif
+  return 1 / sqrt(x);
+}
+
 // RMS norm is layer norm with a mean of 0, and so without an offset.
 template <class V>
 struct Statistics {
   V mean, inv_std;
 
   CKPY_INLINE static Statistics of(V mean, V variance, Lane<V> epsilon) {
-    return {mean, 1 / sqrt(at_least(variance, V{}) + epsilon)};
+    return {mean, inverse_root(at_least(variance, V{}) + epsilon)};
   }
   CKPY_INLINE V normalized(V x) const { return (x - mean) * inv_std; }
 };

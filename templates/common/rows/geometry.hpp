@@ -108,6 +108,13 @@ struct ThreadBits {
 constexpr int kGpuRowLoops = 3;
 constexpr int kGpuHelperBlock = 256;
 
+// The tiles that gain by fetching a turn ahead. Forward's whole vectors along a row do better with
+// a block for each turn, and beside held sums staged rows would leave no first cache.
+constexpr bool gains_from_looking_ahead(Layout layout, int vector, bool holds, bool is_backward) {
+  if (vector == 1) return !is_backward && layout != Layout::kStrided;
+  return is_backward ? !holds : layout == Layout::kColumns;
+}
+
 // A team of threads holds a chunk of a row, and a block's teams take a turn's rows together. Block
 // b has chunk b % chunks, and every groups-th turn from b / chunks on.
 struct GpuPlan {
@@ -115,9 +122,10 @@ struct GpuPlan {
   ThreadBits team, peers;  // a thread's peers have its positions, in other rows
   Divisor chunks, loop_sizes[kGpuRowLoops - 1];
   int32_t groups;
-  int64_t batch;  // the rows that the workspace has states for, where they have several chunks
-  // In shared memory: each of two areas for posts, and then what a tile holds.
-  int32_t post_bytes, shared_bytes;
+  int64_t batch;     // the rows that the workspace has states for, where they have several chunks
+  bool looks_ahead;  // a block stays, and fetches each turn's rows during the turn before
+  // In shared memory: each of two areas for posts, then what a tile holds, then the staged rows.
+  int32_t post_bytes, stage_at, shared_bytes;
   // The teams that merge a row's chunks, and a position's groups.
   ThreadBits chunk_team, group_team;
   // The workspace has scale and bias as plain arrays, and then these.

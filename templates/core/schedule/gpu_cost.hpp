@@ -46,11 +46,18 @@ inline double piece_efficiency(const Prices& prices, const Tiling& tiling, doubl
                   (bytes < 64) * prices.short_piece_bytes + (alignment % 128 != 0) * drift);
 }
 
+// Of writing such pieces. Sectors that two blocks share are written in part, twice.
+inline double write_efficiency(const Prices& prices, const Tiling& tiling) {
+  const int64_t bytes = tiling.piece_bytes;
+  if (bytes >= tiling.pitch_bytes || (bytes | tiling.pitch_bytes) % 32 == 0) return 1;
+  return bytes / (bytes + prices.written_straddle_bytes);
+}
+
 // For a second pass.
 inline double apply_efficiency(const Prices& prices, const Tiling& tiling) {
   if (tiling.piece_bytes >= tiling.pitch_bytes) return 1;
-  return piece_efficiency(prices, tiling, prices.apply_drift_tiles) /
-         (1 + prices.apply_piece_bytes / tiling.piece_bytes);
+  return piece_efficiency(prices, tiling, prices.apply_drift_tiles) *
+         write_efficiency(prices, tiling) / (1 + prices.apply_piece_bytes / tiling.piece_bytes);
 }
 
 // For a round that takes that many slabs side by side.

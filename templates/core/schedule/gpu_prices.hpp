@@ -14,6 +14,7 @@ struct Prices {
   double barrier_block;  // more, for each block of the grid
   double round;          // a resident block drains and starts on its next slab
   double split_round;    // the same, where it then waits for others
+  double group_round;    // more for each slab of groups, which no other block hides
   double partial_byte;   // a block reads one byte of partial states
   double instruction;    // a unit issues one instruction for one thread
 
@@ -32,6 +33,7 @@ struct Prices {
   double short_run_bytes;  // lost each time that a tile moves on within a long row
   // Bytes lost on each piece of a row: to straddling sectors, and to being a single one.
   double straddle_bytes;
+  double written_straddle_bytes;  // more, where the piece is written
   double short_piece_bytes;
   // Blocks that share a cache line each fetch it once they drift apart: by half after these tiles.
   double drift_bytes;
@@ -62,6 +64,9 @@ struct Prices {
   double hold_setup;    // more, for a resident block
   double posted_state;  // for each state that goes through shared memory
   double gather_step;   // for each step of a team's merge
+  double group_setup;   // more for a slab of groups
+  double lone_turn;     // where cells are single elements: for each turn, and for each cell
+  double lone_cell;
   double crc_byte;
   // Against a sum: in the first pass, and to finish an output.
   double moments_work;
@@ -93,6 +98,17 @@ struct Prices {
   double rows_nested_turn;
   double rows_exchange_step;
   double rows_setup;
+  double rows_load;        // for each load's address
+  double rows_ahead_load;  // more, if it is fetched a turn ahead
+  double rows_post_step;   // for each value of each step of the sum of dscale and dbias
+  // Wasted beside each contiguous piece: across rows, along one, and more if fetched ahead.
+  double rows_across_bytes;
+  double rows_straddle_bytes;  // more, if it straddles sectors
+  double rows_along_bytes;
+  double rows_ahead_bytes;
+  double rows_waiting_byte;  // one of forward's columns, if they are not fetched ahead
+  double rows_merge_launch;  // seconds for the merge of dscale and dbias
+  double rows_cut_launches;  // seconds for a further pass and its merge
   // Of the trip to memory that a turn waits for, what a prefetch leaves; and a barrier's wait.
   double rows_prefetched_trip;
   double rows_barrier_trips;

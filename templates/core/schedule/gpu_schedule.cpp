@@ -198,6 +198,11 @@ bool has_two_loops(const Work& work) {
   return !work.family.applies && loops <= 2 && work.args.count < INT32_MAX;
 }
 
+bool TileFacts::copies_are_async() const {
+  return kPlatform == Platform::kCuda ? atoi(device.architecture + 3) >= 80
+                                      : kPlatform != Platform::kHip;
+}
+
 bool TileFacts::can_start_early() const {
   return kPlatform == Platform::kCuda && atoi(device.architecture + 3) >= 90;
 }
@@ -258,8 +263,8 @@ Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device&
   if (work.family.has_groups) {
     schedule.gpu.group_size = Divisor::of(groups.size);
     if (spec.layout != Layout::kNarrow) schedule.gpu.summed_samples = int32_t(groups.samples);
-    schedule.gpu.sample_team_shift = team_shift_for(kMergeBlock, schedule.gpu.summed_samples / 8);
-    schedule.seconds += groups.sums_samples * facts.prices.merge_launch;
+    const int launches = 1 + (SampleSum::of(schedule.gpu.summed_samples).kept > 1);
+    schedule.seconds += groups.sums_samples * launches * facts.prices.merge_launch;
   }
   schedule.gpu.can_start_early = facts.can_start_early();
   return schedule;

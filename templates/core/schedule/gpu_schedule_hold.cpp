@@ -5,6 +5,9 @@
 namespace ckpy {
 namespace {
 
+// Of its next slabs, which a unit prefetches while it pauses. More gains nothing on Hopper.
+constexpr int64_t kEarlyBytes = 48 << 10;
+
 struct Residence {
   GpuPass pass{};
   double seconds = 0, held_share = 0;
@@ -29,9 +32,11 @@ double slab_bytes(const TileFacts& facts, double elements, double held_share, in
 // Between a slab's two passes, when a block moves nothing.
 double pause_seconds(const TileFacts& facts, const Tiling& tiling, int64_t splits, double on_unit) {
   const int64_t shares = tiling.pass.slab_channels * facts.slab_unit();
-  const double instructions = cost::merge_instructions(facts, tiling) +
-                              facts.block * facts.prices.hold_setup +
-                              shares * facts.prices.gather_step;
+  const double instructions =
+      cost::merge_instructions(facts, tiling) +
+      facts.block *
+          (facts.prices.hold_setup + facts.work.family.has_groups * facts.prices.group_setup) +
+      shares * facts.prices.gather_step;
   const double merge = cost::issue_seconds(facts, on_unit, instructions);
   if (splits == 1) return merge;
   const double partial_bytes = double(tiling.pass.slab_channels) * splits * facts.spec.state_bytes;
@@ -47,8 +52,6 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   GpuPass& pass = residence.pass;
   const int64_t rounds = ceil_div(tiling.slabs, resident / splits);
   const int64_t at_once = ceil_div(tiling.slabs, rounds), blocks = at_once * splits;
-  // Blocks that wait for no other need not all be resident.
-  deal_rows(pass, splits, splits > 1 ? at_once : tiling.slabs);
   if (facts.spec.layout == Layout::kPlanes) {  // the team also merges the splits
     pass.team_shift =
         larger(pass.team_shift, team_shift_for(facts.block / pass.slab_channels, splits));
@@ -58,6 +61,15 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const int64_t tiles = ceil_div<int64_t>(steps, facts.loads);
   pass.ring_tiles = int32_t(larger<int64_t>(smaller(tiles, most_tiles), kRingDepth + 1));
   const int64_t needed = tiling.scratch_bytes + pass.ring_tiles * tile_bytes_of(facts);
+  // Blocks that wait for no other need not all be resident. They still stay, to prefetch, if no
+  // more of them would fit; but not on short pieces, whose shared lines suffer as they drift apart.
+  const bool has_long_pieces = tiling.piece_bytes >= smaller<int64_t>(tiling.pitch_bytes, 256);
+  const bool fills_unit =
+      needed * (facts.blocks_per_unit() + 1) > facts.device.shared_bytes_per_unit;
+  const bool stays = splits > 1 || (fills_unit && has_long_pieces && facts.copies_are_async());
+  deal_rows(pass, splits, stays ? at_once : tiling.slabs);
+  pass.early_steps =
+      int32_t(kEarlyBytes / facts.blocks_per_unit() / (tile_bytes_of(facts) / facts.loads));
   pass.shared_bytes = int32_t(larger(needed, facts.bytes_that_spread(pass.blocks)));
   residence.held_share = smaller(1.0, double(pass.ring_tiles) / tiles);
 
@@ -65,6 +77,7 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const double on_unit = double(ceil_div<int64_t>(blocks, facts.device.units));
   const bool crowded = on_unit > 1 && splits > 1 && facts.spec.layout == Layout::kColumns;
   const double efficiency = cost::piece_efficiency(facts.prices, tiling, tiles) *
+                            cost::write_efficiency(facts.prices, tiling) *
                             cost::round_efficiency(facts.prices, tiling, at_once) /
                             (crowded ? facts.prices.crowded_byte : 1);
   const double instructions =
@@ -77,6 +90,7 @@ Residence reside(const TileFacts& facts, const Tiling& tiling, int64_t most_tile
   const double later_pause =
       splits > 1 ? pause + facts.prices.split_round : (pause + facts.prices.round) / on_unit;
   residence.seconds = facts.prices.launch + pause + later_pause * (rounds - 1) +
+                      facts.work.family.has_groups * rounds * facts.prices.group_round +
                       cost::seconds(facts, round) * (rounds + double(pass.slabs) / at_once) / 2;
   // While a lone block works through what it holds, no other keeps memory busy.
   if (facts.blocks_per_unit() == 1 && facts.work.family.takes_gradient) {

@@ -52,7 +52,7 @@ Schedule schedule_lone_cells(const TileFacts& facts) {
   const int64_t turns = ceil_div(lines, splits);
   const double instructions = cost::accumulate_instructions(facts, turns) +
                               cost::apply_instructions(facts, turns) +
-                              turns * vector * facts.prices.apply_setup;
+                              turns * (facts.prices.lone_turn + vector * facts.prices.lone_cell);
   const cost::Blocks all{double(pass.blocks), resident, double(work.bytes_moved) / pass.blocks,
                          double(turns), facts.block * instructions};
   schedule.seconds = facts.prices.launch + cost::seconds(facts, all);

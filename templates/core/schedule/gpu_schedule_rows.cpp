@@ -34,16 +34,21 @@ class Planner {
         smaller(shift_of(facts_.block), shift_of(ceil_div<int64_t>(form_.length, run_)));
     Choice choice(work_.ways[0]);
     for (int shift = most; shift >= 0; --shift) {
-      if (!choice.considers_next()) continue;
-      const Schedule offer = with_team(shift);
-      if (!offer.refusal && choice.takes(offer.seconds)) best = offer;
+      for (int looks_ahead = 0; looks_ahead <= may_look_ahead(); ++looks_ahead) {
+        if (!choice.considers_next()) continue;
+        const Schedule offer = with_team(shift, looks_ahead);
+        if (!offer.refusal && choice.takes(offer.seconds)) best = offer;
+      }
     }
     best.ways[0] = choice.taken();
     return best;
   }
 
  private:
-  bool prefetches() const { return kPlatform != Platform::kHip && spec_.vector > 1; }
+  bool may_look_ahead() const {
+    return (spec_.vector > 1 ? facts_.copies_are_async() : kPlatform != Platform::kHip) &&
+           gains_from_looking_ahead(spec_.layout, spec_.vector, spec_.holds, is_backward_);
+  }
 
   const char* refusal() const {
     if (spec_.layout == Layout::kStrided) return nullptr;
@@ -69,7 +74,7 @@ class Planner {
     return nullptr;
   }
 
-  Schedule with_team(int shift) const {
+  Schedule with_team(int shift, bool looks_ahead) const {
     Schedule result;
     result.rows.form = form_;
     GpuPlan& plan = result.rows.gpu;
@@ -83,8 +88,14 @@ class Planner {
     const int values = larger(plan.team.posts(facts_.block, kWaveSize) * 2 * own_rows_,
                               plan.peers.posts(facts_.block, kWaveSize) * run_ * is_backward_);
     plan.post_bytes = round_up(values * value_bytes(work_), 16);
-    plan.shared_bytes = 2 * plan.post_bytes +
-                        spec_.holds * facts_.block * facts_.loads * run_ * 2 * value_bytes(work_);
+    plan.looks_ahead = looks_ahead;
+    plan.stage_at = 2 * plan.post_bytes +
+                    spec_.holds * facts_.block * facts_.loads * run_ * 2 * value_bytes(work_);
+    const int tensors = 1 + has(work_, kSecond);
+    const int staged_bytes = tensors * facts_.loads * spec_.vector * work_.item_bytes +
+                             is_backward_ * 2 * own_rows_ * value_bytes(work_);
+    plan.shared_bytes =
+        plan.stage_at + (looks_ahead && spec_.vector > 1) * facts_.block * staged_bytes;
     const int64_t chunks =
         larger<int64_t>(ceil_div<int64_t>(form_.length, (facts_.loads * run_) << shift), 1);
     const int64_t most_blocks = max_blocks(facts_.block);
@@ -98,8 +109,7 @@ class Planner {
     plan.batch = chunks > 1 ? smaller(batch_turns * turn_rows, form_.count) : form_.count;
     const int64_t turns = ceil_div(plan.batch, turn_rows);
     const int64_t resident = int64_t(facts_.resident_blocks(plan.shared_bytes));
-    // A block stays if it has something to keep, or to prefetch for want of neighbours.
-    const bool stays = is_backward_ || run_ == 1 || (spec_.blocks_per_unit <= 2 && prefetches());
+    const bool stays = is_backward_ || run_ == 1;  // to keep sums, or parameters
     plan.groups =
         int32_t(smaller(turns, larger<int64_t>((stays ? resident : most_blocks) / chunks, 1)));
     if (plan.groups > 0)
@@ -112,6 +122,7 @@ class Planner {
     result.seconds = seconds(plan, turns, double(resident));
     result.explanation.add("%ld blocks, %d threads a row, %ld rows a turn", plan.groups * chunks,
                            plan.team.size(), turn_rows);
+    if (looks_ahead) result.explanation.add(", fetched a turn ahead");
     if (chunks > 1) {
       result.explanation.add("; rows in %ld chunks, %ld batches", chunks,
                              ceil_div(form_.count, larger<int64_t>(plan.batch, 1)));
@@ -143,10 +154,23 @@ class Planner {
     const int64_t piece = (in_columns_ ? plan.peers : plan.team).size() * spec_.vector;
     if (piece >= extent) return 1;
     const double bytes = double(piece * work_.item_bytes);
-    if (in_columns_ || plan.chunks.value > 1)
-      return bytes / (larger(bytes, 32.0) + facts_.prices.short_piece_bytes);
-    // The thread's other loads take the rest of the cache line.
-    return bytes / (bytes + 0.25 * larger(32 - bytes, 0.0) + 0.1 * facts_.prices.short_piece_bytes);
+    const Prices& prices = facts_.prices;
+    if (in_columns_ || plan.chunks.value > 1) {
+      // Blocks that share a unit drift apart, and then write their shared sectors one at a time.
+      const bool straddles = extent * work_.item_bytes % 32 != 0 && facts_.blocks_per_unit() > 1;
+      return bytes / (larger(bytes, 32.0) + prices.rows_across_bytes +
+                      straddles * prices.rows_straddle_bytes);
+    }
+    // The thread's other loads take the rest of the line, unless they bypass the first cache.
+    const bool bypasses = plan.looks_ahead && spec_.vector > 1;
+    return bytes / (bytes + 0.25 * larger(32 - bytes, 0.0) + prices.rows_along_bytes +
+                    bypasses * prices.rows_ahead_bytes);
+  }
+
+  // Of a sum across those threads: shuffles, and then a post from each wave.
+  static int steps_of(ThreadBits threads) {
+    const int wave_end = threads.wave_end(kWaveSize);
+    return wave_end - threads.low + ((wave_end < threads.high) << (threads.high - wave_end));
   }
 
   double seconds(const GpuPlan& plan, int64_t turns, double resident) const {
@@ -156,38 +180,44 @@ class Planner {
     const double blocks = double(plan.groups) * plan.chunks.value;
     const double batches = double(form_.count) / double(plan.batch);
     const double block_turns = double(ceil_div<int64_t>(turns, plan.groups));
-    const int wave_end = plan.team.wave_end(kWaveSize);
-    const bool meets = wave_end < plan.team.high;
-    const int steps = wave_end - plan.team.low + (meets << (plan.team.high - wave_end));
+    const bool meets = plan.team.wave_end(kWaveSize) < plan.team.high;
     const bool moments = !is_backward_ || !has(work_, kInvStd);
     const int exchanges = moments + is_backward_;
     const double per_value =
         (is_backward_ ? prices.rows_backward_value : prices.rows_forward_value) +
         (spec_.vector == 1) * prices.rows_single_value + spec_.holds * prices.rows_held_value +
         spec_.instructions * prices.variant_share;
+    const double per_load = prices.rows_load + plan.looks_ahead * prices.rows_ahead_load;
     const double turn =
         prices.rows_turn +
         (spec_.layout == Layout::kStrided) * prices.rows_nested_turn * form_.rows.rank +
-        facts_.loads * spec_.vector * per_value +
-        exchanges * steps * own_rows_ * 2 * prices.rows_exchange_step;
-    const double trips = 1 + (block_turns - 1) * (prefetches() ? prices.rows_prefetched_trip : 1) +
+        facts_.loads * (spec_.vector * per_value + (1 + is_backward_) * per_load) +
+        exchanges * steps_of(plan.team) * own_rows_ * 2 * prices.rows_exchange_step;
+    const double posts =
+        sums_parameters(work_) * 2 * facts_.loads * (run_ + 1) * (steps_of(plan.peers) + 1);
+    const double setup = prices.rows_setup + posts * prices.rows_post_step;
+    const double trips = 1 +
+                         (block_turns - 1) * (plan.looks_ahead ? prices.rows_prefetched_trip : 1) +
                          block_turns * meets * exchanges *
                              (resident > facts_.device.units ? prices.rows_barrier_trips
                                                              : prices.rows_lone_barrier_trips);
+    const bool waits_across =
+        block_turns > 1 && !plan.looks_ahead && own_rows_ > 1 && !is_backward_;
+    const double byte = waits_across ? prices.rows_waiting_byte : 1;
     const auto pass = [&](double element_bytes) {
-      const double bytes = double(plan.batch) * double(form_.length) * element_bytes;
+      const double bytes = double(plan.batch) * double(form_.length) * element_bytes * byte;
       return cost::seconds(facts_, {blocks, resident, bytes / blocks / efficiency(plan), trips,
-                                    facts_.block * (prices.rows_setup + block_turns * turn)});
+                                    facts_.block * (setup + block_turns * turn)});
     };
     double total =
         prices.launch + batches * pass(work_.apply_bytes + !work_.applies * work_.accumulate_bytes);
     if (is_cut) {
-      const double launches = prices.launch + prices.merge_launch;
-      total += batches * exchanges * (launches + pass(work_.accumulate_bytes));
+      total += exchanges * (double(ceil_div(form_.count, plan.batch)) * prices.rows_cut_launches +
+                            batches * pass(work_.accumulate_bytes));
     }
     if (sums_parameters(work_)) {
       const double bytes = double(plan.groups) * double(form_.length) * 2 * value_bytes(work_);
-      total += (plan.groups > 1) * prices.merge_launch +
+      total += (plan.groups > 1) * prices.rows_merge_launch +
                2 * batches * bytes / facts_.device.bytes_per_second;
     }
     return total;

@@ -58,6 +58,7 @@ struct TileFacts {
     return (channels + padded * channels / spec.vector) * spec.coefficient_bytes;
   }
 
+  bool copies_are_async() const;
   bool can_start_early() const;
   // A block that starts early takes whatever place comes free. Where the blocks leave no room for
   // the next kernel's, each asks for so much shared memory that no unit takes more than its share.

@@ -95,24 +95,17 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
   Exchange exchange(params.geometry.post_bytes);
   Partials<Tile> partials(2 * params.geometry.post_bytes);
   await_earlier_kernels();
+  const Supply<Tile, /*kIsBackward=*/true> supply(seat);
   const Coefficients<Tile, kScale> scales(seat);
   const Coefficients<Tile, kBias> biases(seat);
 
   seat.each_turn([&](const auto& row) {
     Elements x[kLoads], dy[kLoads];
-    seat.load(kX, row, x);
-    seat.load(kDy, row, dy);
-    RowStatistics<Tile> statistics{};
-    const bool are_given = params.data[kInvStd] != nullptr;
-    if (are_given && row.exists) {
-      statistics.for_each([&](auto& one, int index) {
-        if (params.form.centers) one.mean = load_element<T>(seat.statistic(kMean, row, index));
-        one.inv_std = load_element<T>(seat.statistic(kInvStd, row, index));
-      });
-    }
-    seat.prefetch_after(row, kDsum);
+    supply.take(kX, row, x), supply.take(kDy, row, dy);
+    RowStatistics<Tile> statistics = supply.take_statistics(row);
+    supply.go_on_from(row);
     receive(x), receive(dy);
-    if (!are_given && !find_statistics(seat, row, exchange, x, statistics)) return;
+    if (!supply.has_statistics() && !find_statistics(seat, row, exchange, x, statistics)) return;
 
     const auto unit = [&](int load, int at) {
       return statistics[at % kRows].normalized(x[load][at]);
@@ -164,10 +157,8 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
 
     forget_widened(x);
     // dsum takes dy's registers, and arrives while the team adds up.
-    CKPY_UNROLL
-    for (Elements& elements : dy) elements = {};
-    if (params.data[kDsum] != nullptr && params.phase != Phase::kProjection)
-      seat.load(kDsum, row, dy);
+    const bool adds = params.data[kDsum] != nullptr && params.phase != Phase::kProjection;
+    if (adds) seat.load(kDsum, row, dy);
     Fields<Projection<T>, kRows> projections{};
     if (params.phase != Phase::kApply) {
       sums = exchange.sum(sums, params.geometry.team);
@@ -181,14 +172,21 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
 
     receive(dy);
     if (params.phase == Phase::kProjection) return seat.post_chunk(row, sums);
-    CKPY_UNROLL
-    for (int load = 0; load < kLoads; ++load) {
-      const auto dx = Fields<T, kVector>::from([&](int at) {
-        return projections[at % kRows].dx(w[load * kVector + at], unit(load, at),
-                                          statistics[at % kRows].inv_std) +
-               dy[load][at];
-      });
-      x[load] = packed<X, kVector>(dx.field);
+    const auto finish = [&](auto with_dsum) {
+      CKPY_UNROLL
+      for (int load = 0; load < kLoads; ++load) {
+        const auto dx = Fields<T, kVector>::from([&](int at) {
+          const T own = projections[at % kRows].dx(w[load * kVector + at], unit(load, at),
+                                                   statistics[at % kRows].inv_std);
+          return with_dsum(own, load, at);
+        });
+        x[load] = packed<X, kVector>(dx.field);
+      }
+    };
+    if (adds) {
+      finish([&](T dx, int load, int at) { return dx + dy[load][at]; });
+    } else {
+      finish([](T dx, int, int) { return dx; });
     }
     seat.store(kResult, row, x);
   });

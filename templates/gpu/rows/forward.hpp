@@ -22,15 +22,16 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
   const typename Stage::Function activation(params.args);
   Exchange exchange(params.geometry.post_bytes);
   await_earlier_kernels();
+  Supply<Tile, /*kIsBackward=*/false> supply(seat);
   const Coefficients<Tile, kScale> scales(seat);
   const Coefficients<Tile, kBias> biases(seat);
 
   seat.each_turn([&](const auto& row) {
     Elements x[kLoads];
-    seat.load(kX, row, x);
-    if (params.data[kPreAdd] != nullptr) {
+    supply.take(kX, row, x);
+    if (supply.has_second()) {
       Elements addend[kLoads];
-      seat.load(kPreAdd, row, addend);
+      supply.take(kPreAdd, row, addend);
       receive(x), receive(addend);
       CKPY_UNROLL
       for (int load = 0; load < kLoads; ++load) {
@@ -40,7 +41,7 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
       }
       if (params.data[kSum] != nullptr && params.phase != Phase::kMoments) seat.store(kSum, row, x);
     }
-    seat.prefetch_after(row, kPreAdd);
+    supply.go_on_from(row);
     receive(x);
 
     RowStatistics<Tile> statistics;

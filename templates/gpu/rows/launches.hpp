@@ -62,10 +62,18 @@ CKPY_DEVICE void merge_groups(const Params<T>& params, Exchange& exchange, int64
   const T* dscale = in_global_memory(params.partials[params.partials[0] == nullptr]);
   const T* dbias = in_global_memory(params.partials[params.partials[1] != nullptr]);
   Fields<T, 2> sums{};
-  CKPY_UNROLL_BY_4
-  for (int group = member; group < groups; group += plan.group_team.size()) {
-    const int64_t at = group * plan.position_pitch + position;
-    sums[0] += dscale[at], sums[1] += dbias[at];
+  constexpr int kBatch = 64 / sizeof(T);  // so that one trip to the cache is mostly enough
+  CKPY_NO_UNROLL
+  for (int first = member; first < groups; first += kBatch * plan.group_team.size()) {
+    Fields<T, 2> batch[kBatch] = {};
+    CKPY_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      const int group = first + index * plan.group_team.size();
+      const int64_t at = group * plan.position_pitch + position;
+      if (group < groups) batch[index] = {{dscale[at], dbias[at]}};
+    }
+    CKPY_UNROLL
+    for (const auto& pair : batch) sums = sums + pair;
   }
   sums = exchange.sum(sums, plan.group_team);
   if (!exists || member != 0) return;

@@ -42,10 +42,11 @@ struct TileShape {
 };
 
 // A vector is a run of positions in one row; or, in columns, one position of several rows.
-template <class X_, class T_, Layout kLayout, int kBlock_, int kVector_, int kLoads_, bool kHolds_>
+template <class X_, class T_, Layout kLayout_, int kBlock_, int kVector_, int kLoads_, bool kHolds_>
 struct Tile {
   using X = X_;
   using T = T_;
+  static constexpr Layout kLayout = kLayout_;
   static constexpr int kBlock = kBlock_, kVector = kVector_, kLoads = kLoads_;
   static constexpr int kRows = kLayout == Layout::kColumns ? kVector : 1, kRun = kVector / kRows;
   static constexpr bool kHolds = kHolds_, kIsNested = kLayout == Layout::kStrided;
@@ -130,6 +131,9 @@ class Seat {
     return int(smaller(rest, Index(params.chunk_length)));
   }
 
+  // Between a thread's loads, in positions.
+  CKPY_DEVICE int spacing() const { return 1 << spacing_shift(); }
+
   // Past the row's end, it is one that can be read.
   CKPY_DEVICE Index position(int load) const {
     return load < loads ? first_position + load * spacing() : 0;
@@ -138,14 +142,13 @@ class Seat {
   // Calls `visit(row)` for each turn, in every thread of the block.
   template <class Visit>
   CKPY_DEVICE void each_turn(Visit visit) const {
-    const int turn_rows = params.geometry.peers.size() * kRows;
-    const Index stride = Index(params.geometry.groups) * turn_rows, end = Index(params.end_row);
     CKPY_NO_UNROLL
-    for (Index first = Index(params.first_row) + Index(group) * turn_rows; first < end;
-         first += stride) {
+    for (Index first = first_of_block(); first < Index(params.end_row); first += turn_stride())
       visit(row_at(first + peer * kRows));
-    }
   }
+
+  CKPY_DEVICE Row first_row() const { return row_at(first_of_block() + peer * kRows); }
+  CKPY_DEVICE Row row_after(const Row& row) const { return row_at(row.index + turn_stride()); }
 
   // Loads past the data give zeros.
   CKPY_DEVICE void load(Tensor tensor, const Row& row, Elements (&into)[kLoads]) const {
@@ -165,26 +168,6 @@ class Seat {
         global(reinterpret_cast<Elements*>(address)) = from[load];
       }
     });
-  }
-
-  // Starts the next turn's data on its way to the second cache, which costs no register.
-  CKPY_DEVICE void prefetch_after([[maybe_unused]] const Row& row,
-                                  [[maybe_unused]] Tensor last) const {
-#if defined(__CUDA_ARCH__)
-    if constexpr (Tile::kVector > 1) {
-      const Index next =
-          row.index + Index(params.geometry.groups) * params.geometry.peers.size() * kRows;
-      if (next >= Index(params.end_row)) return;
-      const Row ahead = row_at(next);
-      CKPY_UNROLL
-      for (int tensor = kX; tensor <= last; ++tensor) {
-        if (params.data[tensor] == nullptr) continue;
-        each_address(Tensor(tensor), ahead, 0, kLoads, [](int, const char* address) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-        });
-      }
-    }
-#endif
   }
 
   // Of the thread's `index`-th row.
@@ -208,12 +191,39 @@ class Seat {
     }
   }
 
+  // Calls `visit(load, address)` for those from `begin` to `end` that have data.
+  template <class Visit>
+  CKPY_DEVICE void each_address(Tensor tensor, const Row& row, int begin, int end,
+                                Visit visit) const {
+    const int64_t step = kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(tensor);
+    const int loads = afresh(row.loads);
+    char* next = params.data[tensor] + offset(tensor, row);
+    if constexpr (!Tile::kIsNested) next += (first_position + begin * spacing()) * step;
+    CKPY_UNROLL
+    for (int load = begin; load < end; ++load) {
+      char* address = next;
+      if constexpr (Tile::kIsNested) {
+        address += places_[load].offset[tensor];
+      } else {
+        next += step * spacing();
+      }
+      // Otherwise the whole sum moves under the condition, which then takes a branch.
+      pin(address);
+      if (load < loads) visit(load, in_global_memory(address));
+    }
+  }
+
  private:
+  CKPY_DEVICE int turn_rows() const { return params.geometry.peers.size() * kRows; }
+  CKPY_DEVICE Index turn_stride() const { return Index(params.geometry.groups) * turn_rows(); }
+  CKPY_DEVICE Index first_of_block() const {
+    return Index(params.first_row) + Index(group) * turn_rows();
+  }
+
   CKPY_DEVICE int spacing_shift() const {
     constexpr int kRunShift = kRun == 8 ? 3 : kRun / 2;
     return params.geometry.team.high - params.geometry.team.low + kRunShift;
   }
-  CKPY_DEVICE int spacing() const { return 1 << spacing_shift(); }
 
   CKPY_DEVICE Row row_at(Index index) const {
     Row row;
@@ -243,28 +253,6 @@ class Seat {
       for (int depth = 0; depth < kGpuRowLoops; ++depth)
         bytes += row.place[depth] * params.form.rows.loops[depth].stride[tensor];
       return bytes;
-    }
-  }
-
-  // Calls `visit(load, address)` for those from `begin` to `end` that have data.
-  template <class Visit>
-  CKPY_DEVICE void each_address(Tensor tensor, const Row& row, int begin, int end,
-                                Visit visit) const {
-    const int64_t step = kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(tensor);
-    const int loads = afresh(row.loads);
-    char* next = params.data[tensor] + offset(tensor, row);
-    if constexpr (!Tile::kIsNested) next += (first_position + begin * spacing()) * step;
-    CKPY_UNROLL
-    for (int load = begin; load < end; ++load) {
-      char* address = next;
-      if constexpr (Tile::kIsNested) {
-        address += places_[load].offset[tensor];
-      } else {
-        next += step * spacing();
-      }
-      // Otherwise the whole sum moves under the condition, which then takes a branch.
-      pin(address);
-      if (load < loads) visit(load, in_global_memory(address));
     }
   }
 

@@ -1,7 +1,7 @@
 // What forward and backward both keep in a thread: elements, parameters and statistics.
 #pragma once
 
-#include "gpu/rows/seat.hpp"
+#include "gpu/rows/supply.hpp"
 
 namespace ckpy::rows {
 
@@ -83,19 +83,11 @@ class Coefficients {
     } else {
       using Run = Vector<Element, kRun>;
       const auto absent = Fields<T, kRun>::from([](int) { return kAbsent; });
-      // Where it is absent, x is read in its place and not used, which spares a branch.
-      const bool is_given = data() != nullptr;
-      const char* start = is_given ? data() : seat_.params.data[kX];
-      const uint32_t item_bytes = is_given ? sizeof(Element) : 0;
-      const char* address = start + uint64_t(seat_.position(load)) * item_bytes;
-      Run run;
-      CKPY_UNROLL
-      for (int piece = 0; piece < Run::kPieces; ++piece) {
-        const int skipped = piece * Run::kPieceWords * 4 / int(sizeof(Element));
-        run.pieces[piece] =
-            global(reinterpret_cast<const typename Run::Piece*>(address + skipped * item_bytes));
-      }
-      run = either(is_given, run, packed<Element, kRun>(absent.field));
+      Run run = packed<Element, kRun>(absent.field);
+      const char* address =
+          data() + uint64_t(seat_.first_position + load * seat_.spacing()) * sizeof(Element);
+      pin(address);  // as in Seat::each_address
+      if (load < (data() == nullptr ? 0 : seat_.loads)) run = Run::load(address, Cache::kKeep);
       return Fields<T, kRun>::from([&](int at) { return run[at]; });
     }
   }
@@ -115,9 +107,6 @@ class Coefficients {
   const Seat<Tile>& seat_;
   Fields<T, kRun == 1 ? kLoads : 1> kept_;
 };
-
-template <class Tile>
-using RowStatistics = Fields<Statistics<typename Tile::T>, Tile::kRows>;
 
 // The sums over a team's chunk of each row: of the distances from a shift, and then of their
 // squares. Without `kShifts` that is 0. Past a row's end, x is 0 and stays so.
