@@ -111,10 +111,10 @@ def _groupnorm(draw: random.Random, gpu: bool, activation: str) -> Case:
     """A batchnorm's case, with groups. Its samples may be joined into a few large ones."""
     case = _batchnorm(draw, gpu, activation)
     samples, channels, *sides = case.shape
-    least = 1 if sides else 2  # a group of one element has no gradient to check
     size = draw.choice(
-        [size for size in (1, 1, 2, 3, 4, 8, 10, 16, 30, 40, channels) if least <= size <= channels]
+        [size for size in (1, 1, 2, 3, 4, 8, 10, 16, 30, 40, channels) if size <= channels]
     )
+    size = size if sides else max(size, 2)  # a group of one element has no gradient to check
     groups = channels // size
     if sides and draw.random() < 0.4:
         fewer = draw.randint(1, min(samples, 4))
