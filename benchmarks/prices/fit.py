@@ -24,6 +24,8 @@ _PICK_WEIGHT = 6
 _MOVE_WEIGHT, _MOST_FACTOR = 0.1, 20
 # A price whose standard error is larger, given those that are better known, stays as it is.
 _MOST_STANDARD_ERROR = 0.2
+# Unless one of these factors betters the fit by that many times the noise.
+_JUMPS, _TELLING_JUMP = (1 / 4, 1 / 2, 3 / 4, 4 / 3, 2, 4), 3
 _LEAST_NOISE = 0.02  # few problems can be fitted more closely than any clock deserves
 _STEP = 0.02  # of a logarithm, for derivatives: wide, since the model has kinks
 _MOST_ITERATIONS = 25
@@ -79,10 +81,16 @@ def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
         move = _solve(residuals, every, np.zeros(len(start)))
         times = sum(len(offers) for _, offers in offered)
         noise = max(float(np.linalg.norm(residuals(move[None])) / times**0.5), _LEAST_NOISE)
-        free = every[_determined(_slopes(residuals, every, move), noise)]
+        known = _determined(_slopes(residuals, every, move), noise)
+        free = every[known]
         if not len(free):
             return start
         move = _solve(residuals, free, move)
+        rest = np.delete(every, known, axis=0)
+        while (jump := _best_jump(residuals, rest, move, noise)) is not None:
+            is_taken = rest @ jump != 0
+            free, rest = np.vstack([free, rest[is_taken]]), rest[~is_taken]
+            move = _solve(residuals, free, move + jump)
     rounded = [float(f"{price:.3g}") for price in start * np.exp(move)]
     return np.where(free.any(axis=0), rounded, start)
 
@@ -112,6 +120,17 @@ def _solve(residuals: Callable[[Floats], Floats], directions: Floats, guess: Flo
         max_nfev=_MOST_ITERATIONS,
     )
     return np.asarray(found.x @ directions)
+
+
+def _best_jump(
+    residuals: Callable[[Floats], Floats], directions: Floats, move: Floats, noise: float
+) -> Floats | None:
+    """A threshold has no slope, and a price that is far too low has little. So some are tried."""
+    if not len(directions):
+        return None
+    jumps = np.vstack([step * directions for step in np.log(_JUMPS)])
+    now, *then = np.square(residuals(np.vstack([move, move + jumps]))).sum(axis=1)
+    return jumps[np.argmin(then)] if now - min(then) > (_TELLING_JUMP * noise) ** 2 else None
 
 
 def _determined(slopes: Floats, noise: float) -> list[int]:

@@ -138,7 +138,8 @@ def test_a_schedule_stays_the_same_at_other_prices(imagined):
 
 @only("cpu", "cuda:sm_90")
 def test_the_fit_recovers_the_picks_of_other_prices(imagined):
-    new = imagined.survey(imagined.problems(390))
+    # A CPU's problem has few schedules, so it takes more problems to meet every price.
+    new = imagined.survey(imagined.problems(1500 if imagined.target == "cpu" else 390))
     fitted, left_out = imagined.measurements.fitted, imagined.measurements.left_out
     assert {trial.workload.entry.name for trial in left_out} == set(OPERATIONS)
     assert not {trial.workload for trial in fitted} & {trial.workload for trial in left_out}
