@@ -1,4 +1,4 @@
-"""Draws each machine's batchnorm and reduction times as multiples of the floor."""
+"""Draws each machine's norm and reduction times as multiples of the floor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from .cases import PASSES
+from .cases import PASSES, Case
 from .report import PEER_TITLES
 from .results import Record, Run
 from .targets import geometric_mean, grouped, networks, of_suite, over_floor, ratio
@@ -52,6 +52,10 @@ def _row(label: str, records: Sequence[Record]) -> _Row:
     return _Row(label, bars, PEER_TITLES.get(winners.pop(), "") if len(winners) == 1 else "")
 
 
+def _norm_label(case: Case) -> str:
+    return f"{case.row_norm or 'group'} {case.operation}"
+
+
 def _panels(run: Run) -> dict[str, list[_Row]]:
     totals = grouped(networks(run), lambda case: case.operation)
     panels = {
@@ -62,8 +66,11 @@ def _panels(run: Run) -> dict[str, list[_Row]]:
         for operation in PASSES
         if operation in totals
     }
-    if groups := grouped(of_suite(run, "reductions", "checksum"), lambda case: case.operation):
-        panels["Reductions and checksum"] = [_row(*group) for group in groups.items()]
+    if groups := grouped(of_suite(run, "groupnorm", "rownorm"), _norm_label):
+        panels["Other norms"] = [_row(label, groups[label]) for label in sorted(groups)]
+    reductions = of_suite(run, "reductions", "odd-reductions", "checksum")
+    if groups := grouped(reductions, lambda case: case.operation):
+        panels["Reductions"] = [_row(*group) for group in groups.items()]
     return panels
 
 
@@ -108,7 +115,7 @@ def _draw_heading(head: SubFigure, rows: Sequence[_Row]) -> None:
     title = "Time as a multiple of the memory floor: lower is better"
     note = (
         "Batchnorm: the sum over ResNet-50's 53 layers. "
-        "Reductions: the geometric mean over shapes, each against its own best peer."
+        "The rest: the geometric mean over shapes, each against its own best peer."
     )
     head.text(_MARGIN, 0.66, title, size=14, weight="bold")
     head.text(_MARGIN, 0.42, note, color=_FAINT_INK)
