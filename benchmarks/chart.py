@@ -139,7 +139,8 @@ def draw(runs: Sequence[Run], path: Path) -> bool:
         return False
     heights = [0.85, *(max(map(_inches, panels.values())) for panels in machines.values())]
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(10, sum(heights)), layout="constrained")
+        width = max(10, 2.5 * max(map(len, machines.values())))
+        figure = Figure(figsize=(width, sum(heights)), layout="constrained")
         head, *bands = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
         lists = [rows for machine in machines.values() for rows in machine.values()]
         _draw_heading(head, [row for rows in lists for row in rows])
