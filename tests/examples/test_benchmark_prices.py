@@ -176,8 +176,8 @@ def test_of_prices_that_only_count_together_one_stays(imagined):
 def test_a_refit_from_the_file_gives_the_same_prices_a_file_of_their_own(
     imagined, folder, tmp_path, capsys
 ):
-    new, path = (
-        imagined.survey(imagined.problems(45, ["batchnorm_forward"])),
+    new, path = (  # enough problems that the old prices pick wrongly by more than the noise
+        imagined.survey(imagined.problems(150, ["batchnorm_forward"])),
         tmp_path / "times.json",
     )
     imagined.measurements.save(path)
@@ -191,7 +191,7 @@ def test_a_refit_from_the_file_gives_the_same_prices_a_file_of_their_own(
     assert before.items() < _contents(folder).items()
     written = table_for(Target.parse("hip:gfx90a"), "gfx90a", folder)
     assert list(written.prices.values()) == list(new)
-    assert "30 problems on MI210" in written.origin
+    assert "100 problems on MI210" in written.origin
     assert table_for(Target.parse("hip:gfx908"), "gfx908", folder).name == "gpu_cdna2"
 
 
