@@ -100,7 +100,10 @@ def _autocast(images: Tensor, dtype: torch.dtype) -> AbstractContextManager[Any]
 
 
 def _check(converted: nn.Module, stock: nn.Module, images: Tensor, dtype: torch.dtype) -> None:
-    """Ours may stray from higher precision at most twice as far as stock does."""
+    """Ours may stray from float64 at most twice as far as stock does.
+
+    Float32 is no reference: a GPU's convolutions round it to as few bits as f16 has.
+    """
 
     def result(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
         model = copy.deepcopy(model).to(x.dtype)
@@ -111,7 +114,7 @@ def _check(converted: nn.Module, stock: nn.Module, images: Tensor, dtype: torch.
         return y
 
     few = images[:8]
-    exact = result(stock, few.double() if dtype == torch.float32 else few, torch.float32)
+    exact = result(stock, few.double(), torch.float32)
     error, usual = (
         float((result(model, few, dtype) - exact).norm() / exact.norm())
         for model in (converted, stock)
