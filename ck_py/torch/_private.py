@@ -80,6 +80,21 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
+def intercept(operator: torch.library.CustomOpDef, call: Callable[..., Any]) -> None:
+    """Python's calls of the operator become `call(dispatch, arguments)`, and `dispatch(*arguments)`
+    is what they were."""
+    dispatch = operator._opoverload._op
+
+    class Intercepted:
+        def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+            return dispatch(*arguments, **options) if options else call(dispatch, arguments)
+
+        def __hash__(self) -> int:  # In some versions this is the operator's.
+            return hash(dispatch)
+
+    operator._opoverload._op = Intercepted()
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own dict: it keeps repeated and absent children, and writing it runs no hook."""
     return module._modules

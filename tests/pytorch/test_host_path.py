@@ -60,7 +60,7 @@ def test_a_known_call_is_neither_checked_nor_planned_again(kind):
 
         run()
         counts.append(len(names := calls_in(run)[0]))
-        assert not {"check", "launch_of", "recogniser"} & set(names)
+        assert not {"check", "launch_of", "_recogniser"} & set(names)
     assert counts[1] - counts[0] <= 30
 
 

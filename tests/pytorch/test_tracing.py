@@ -132,6 +132,42 @@ def test_eager_calls_skip_the_dispatcher():
     assert not any(name.startswith(("ck_py::", "aten::native_batch_norm")) for name in names)
 
 
+def test_compiled_code_skips_the_dispatcher():
+    model = nn.Sequential(ckt.BatchNorm1d(4), ckt.GroupNorm(2, 4)).double()
+    traced = compiled(model)
+    for _ in range(2):  # PyTorch watches the first run
+        traced(randn(4, 4, 3)).sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        traced(randn(4, 4, 3)).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "CompiledFunctionBackward" in names
+    assert not any(name.startswith("ck_py::") for name in names)
+
+
+def test_modes_see_an_operator_that_has_skipped_the_dispatcher():
+    seen = []
+
+    def note(self, function, types, args=(), kwargs=None):
+        seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+    operator, x = operators.norm_forward.default, randn(2, 4, 3)
+    arguments = (x, None, None, None, 1e-5, "group", [2], "relu", None, None, None)
+    modes = (
+        type("Dispatch", (TorchDispatchMode,), {"__torch_dispatch__": note}),
+        type("Function", (torch.overrides.TorchFunctionMode,), {"__torch_function__": note}),
+    )
+    with torch.no_grad():
+        for mode in modes:
+            direct = operator(*arguments)
+            seen.clear()
+            with mode():
+                watched = operator(*arguments)
+            assert seen == [operator]
+            assert_close(watched, direct, rtol=0, atol=0)
+        assert operator(x.to("meta"), *arguments[1:])[0].is_meta
+
+
 def test_a_dispatch_mode_sees_the_operators():
     seen = []
 

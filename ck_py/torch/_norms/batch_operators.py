@@ -6,7 +6,7 @@ Exported programs hold these schemas, in which backward's `mask` is any gate.
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, empty_like
 from torch.library import custom_op
 
 from .._activations import AnyActivation
@@ -23,6 +23,7 @@ from .operators import (
     run_backward,
     run_forward,
 )
+from .shortcut import quick_operator
 
 
 class _Pure(BatchNorm):
@@ -38,10 +39,10 @@ class _Pure(BatchNorm):
 def _next_running(mean: Tensor | None, var: Tensor | None, frozen: bool) -> list[Tensor]:
     if frozen or mean is None or var is None:
         return []
-    return [mean.new_empty(mean.shape), var.new_empty(var.shape)]
+    return [empty_like(mean.contiguous()), empty_like(var.contiguous())]
 
 
-@custom_op("ck_py::batch_norm_forward", mutates_args=())
+@quick_operator("ck_py::batch_norm_forward", lambda given: given[:7] + given[15:])
 def _forward(
     x: Tensor,
     weight: Tensor | None,
@@ -61,7 +62,8 @@ def _forward(
     valid: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gives y, the statistics, the mask, and the next running mean and variance."""
-    mean, var = (None if old is None else old.contiguous() for old in (running_mean, running_var))
+    mean = None if running_mean is None else running_mean.contiguous()
+    var = None if running_var is None else running_var.contiguous()
     settings = (_Pure, eps, activation_spelt(mode, alpha, beta, gamma), frozen, group)
     updated = _next_running(mean, var, frozen)
     tensors = (x, weight, bias, residual, mean, var, valid, None, partials, *updated)
@@ -88,7 +90,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> No
 _forward.register_autograd(differentiate, setup_context=_remember)
 
 
-@custom_op("ck_py::batch_norm_backward", mutates_args=())
+@quick_operator("ck_py::batch_norm_backward", lambda given: given[:7] + given[14:])
 def _backward(
     dy: Tensor,
     x: Tensor,

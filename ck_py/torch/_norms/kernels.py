@@ -1,7 +1,7 @@
 """A norm's launches on real tensors, and the calls that are known to need no checks."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +10,16 @@ from ..._binding.plan import PlanCache
 from ..._settings import host_setting
 from .._checks import TensorMismatch, sum_dtype
 from .._private import is_traced
-from .launch import Launch, Recogniser, launch_of, recogniser
+from .known import Known
+from .launch import Launch, launch_of
 from .norm import Gradients, Layout, Norm, Results, Settings, Tensors
 from .traced import Operators
 
-_Value = TypeVar("_Value")
-# Of calls with one key, which differ in device, dtype, layout or mode. The latest is first.
-_Alike = list[tuple[Recogniser, _Value]]
-
-_MOST_ALIKE = 32
 _by_layout: "PlanCache[Kernels]" = PlanCache()
-_known: "PlanCache[_Alike[Kernels]]" = PlanCache()
+_checked: "Known[Kernels]" = Known()
+_trusted: "Known[Kernels]" = Known()
+# Those of an earlier call that was like this one, and so was neither refused nor traced.
+known_kernels = _checked.find
 
 
 class Kernels:
@@ -35,7 +34,7 @@ class Kernels:
         self._full = Layout(tuple(x.shape), tuple(self.strides), x.dtype)
         self._kinds = _kinds(tensors[:3])
         self._launches: dict[Any, Launch] = {}
-        self._backwards: PlanCache[_Alike[Launch]] = PlanCache()
+        self._backwards: Known[Launch] = Known()
 
     # At its first call, each of these two puts its launch in its own place.
 
@@ -84,7 +83,7 @@ class Kernels:
             if wants_sums and parameter is not None:
                 made[role] = Layout.dense(parameter.shape, parameter.dtype)
         launch = self.backward_launch(tensors, made, ("dx", "dscale", "dbias", "dresidual"))
-        _note(self._backwards, (wants_dx, wants_sums), tensors, launch)
+        self._backwards.note_under((wants_dx, wants_sums), tensors, launch)
         return launch(tensors)
 
     def backward_launch(
@@ -126,6 +125,13 @@ def _layouts(tensors: Tensors) -> list[object]:
 
 def kernels_for(settings: Settings, tensors: Tensors) -> Kernels:
     """For a call that needs no checks."""
+    if (kernels := _trusted.find(settings, tensors)) is None:
+        kernels = _shared_kernels(settings, tensors)
+        _trusted.note(settings, tensors, kernels)
+    return kernels
+
+
+def _shared_kernels(settings: Settings, tensors: Tensors) -> Kernels:
     key = (settings, *_layouts(tensors), tensors[0].device, host_setting())
     return _by_layout.get(key) or _by_layout.put(key, Kernels(settings[0](*settings[1:]), tensors))
 
@@ -133,25 +139,9 @@ def kernels_for(settings: Settings, tensors: Tensors) -> Kernels:
 def checked_kernels(settings: Settings, tensors: Tensors) -> Kernels:
     """It also makes the call a known one."""
     settings[0](*settings[1:]).check(*tensors)
-    kernels, x = kernels_for(settings, tensors), tensors[0]
+    kernels, x = _shared_kernels(settings, tensors), tensors[0]
     # Whether statistics may require a gradient depends on the grad mode, which no guard sees.
     is_unusual = x.numel() == 0 or any(t is not None and t.requires_grad for t in tensors[4:])
     if not (is_unusual or is_traced(*tensors)):
-        _note(_known, (x.shape, settings, host_setting()), tensors, kernels)
+        _checked.note(settings, tensors, kernels)
     return kernels
-
-
-def known_kernels(settings: Settings, tensors: Tensors) -> Kernels | None:
-    """Those of an earlier call that was like this one, and so was neither refused nor traced."""
-    try:
-        for is_like, kernels in _known[tensors[0].shape, settings, host_setting()]:
-            if is_like(tensors):
-                return kernels
-    except (KeyError, AttributeError, TypeError, RuntimeError):
-        pass  # a new call, or not a dense tensor, or no activation
-    return None
-
-
-def _note(known: PlanCache[_Alike[_Value]], key: Hashable, tensors: Tensors, value: _Value) -> None:
-    if is_like := recogniser(tensors):
-        known.put(key, [(is_like, value), *known.get(key, ())][:_MOST_ALIKE])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arrays.pytorch import allocator_on, current_stream, device_of, guard_of
+from ..._arrays.pytorch import allocator_on, current_stream, device_of
 from ..._binding.plan import NativePlan
 from ..._elementwise.activation import activation_of
 from ..._tuning.choice import plan_for
@@ -18,20 +18,8 @@ from .norm import Layout, Norm, Tensors, lies_as
 
 # Takes the tensors, and in forward the momentum.
 Launch = Callable[..., Tensors]
-Recogniser = Callable[[Tensors], bool]
 
 _LIKE_X = ("x", "dy", "residual", "pre_add", "dsum")
-
-
-def recogniser(tensors: Tensors) -> Recogniser | None:
-    """Tells tensors that are like these, and None where these are, in one step."""
-    guard = guard_of([tensor for tensor in tensors if tensor is not None])
-    absent = [f"given[{n}] is None" for n, tensor in enumerate(tensors) if tensor is None]
-    present = [f"given[{n}]" for n, tensor in enumerate(tensors) if tensor is not None]
-    tests = [f"len(given) == {len(tensors)}", *absent, f"guard({', '.join(present)})"]
-    return guard and specialise(
-        "is_like(given)", [f"return {' and '.join(tests)}"], {"guard": guard}
-    )
 
 
 def launch_of(

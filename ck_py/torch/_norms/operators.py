@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from ... import Activation, Elementwise
 from .._checks import sum_dtype
@@ -21,6 +20,7 @@ from .group import GroupNorm, InstanceNorm
 from .kernels import checked_kernels, kernels_for, known_kernels
 from .layer import LayerNorm, RMSNorm
 from .norm import Norm, Settings, Tensors
+from .shortcut import quick_operator
 from .traced import Operators, gradients_given
 
 _Integers = typing.Sequence[int]  # the one spelling from which PyTorch 2.6 infers a schema
@@ -61,7 +61,7 @@ def fake_forward(norm: Norm, x: Tensor, residual: Tensor | None, *roles: str) ->
 
 def run_backward(settings: Settings, tensors: Tensors, wants_dx: bool, wants_sums: bool) -> Four:
     found = kernels_for(settings, tensors[2:5]).backward(tensors, wants_dx, wants_sums)
-    dx, dweight, dbias, dresidual = (tensors[2].new_empty(0) if t is None else t for t in found)
+    dx, dweight, dbias, dresidual = [tensors[2].new_empty(0) if t is None else t for t in found]
     return dx, dweight, dbias, dresidual
 
 
@@ -98,7 +98,7 @@ def _norm(*options: Any) -> Norm:
     return norm
 
 
-@custom_op("ck_py::norm_forward", mutates_args=())
+@quick_operator("ck_py::norm_forward", lambda given: given[:4])
 def _forward(
     x: Tensor,
     weight: Tensor | None,
@@ -128,7 +128,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> No
 _forward.register_autograd(differentiate, setup_context=_remember)
 
 
-@custom_op("ck_py::norm_backward", mutates_args=())
+@quick_operator("ck_py::norm_backward", lambda given: given[:7])
 def _backward(
     dy: Tensor,
     dsum: Tensor | None,
