@@ -88,20 +88,26 @@ struct CpuPlan {
 // The most that a post takes: a row's count, mean and squares, as doubles.
 constexpr int64_t kCpuPostBytes = 24;
 
-// The threads whose indices differ in these bits only.
+// The threads whose indices differ in the bits from `low` to `high` only. The rest is derived from
+// those once, or else every thread would do so for every row.
 struct ThreadBits {
   int32_t low, high;
+  int32_t wave_end;  // the bits below this one lie within a wave
+  int32_t last;      // the highest rank
+  int32_t lanes;     // a mask of the bits within a wave
+  // Each wave posts its sum. Then the lanes that differ in `gatherers` share the reading.
+  int32_t waves, gatherers;
 
-  CKPY_INLINE int size() const { return 1 << (high - low); }
-  CKPY_INLINE int rank_of(int thread) const { return thread >> low & (size() - 1); }
-  // The bits below this one lie within a wave.
-  CKPY_INLINE int wave_end(int wave) const {
-    return larger(low, smaller(high, wave == 64 ? 6 : 5));
+  static ThreadBits of(int low, int high, int wave) {
+    const int wave_end = larger(low, smaller(high, wave == 64 ? 6 : 5));
+    const int lanes = (1 << wave_end) - (1 << low), waves = 1 << (high - wave_end);
+    return {low, high, wave_end, (1 << (high - low)) - 1, lanes, waves, lanes & (waves - 1) << low};
   }
+  CKPY_INLINE int size() const { return last + 1; }
+  CKPY_INLINE int rank_of(int thread) const { return thread >> low & last; }
+  CKPY_INLINE bool meets() const { return waves > 1; }
   // The values that a block posts in shared memory, for each such group's sum.
-  CKPY_INLINE int posts(int block, int wave) const {
-    return wave_end(wave) == high ? 0 : block >> (wave_end(wave) - low);
-  }
+  int posts(int block) const { return meets() ? block >> (wave_end - low) : 0; }
 };
 
 // All tiles but the strided one find a row by this many loops.
@@ -115,11 +121,21 @@ constexpr bool gains_from_looking_ahead(Layout layout, int vector, bool holds, b
   return is_backward ? !holds : layout == Layout::kColumns;
 }
 
+// Whether a block takes several turns, so as to keep its sums or its parameters.
+CKPY_INLINE constexpr bool stays(int run, bool is_backward) { return is_backward || run == 1; }
+
+// Whether a thread asks, before the arithmetic on one of its loads, if the row has ended. A team
+// that is over twice too large is seldom chosen, and a question costs more than one element.
+CKPY_INLINE constexpr bool may_stop_at(int load, int loads, int vector) {
+  return 2 * load >= loads && load * vector % 4 == 0;
+}
+
 // A team of threads holds a chunk of a row, and a block's teams take a turn's rows together. Block
 // b has chunk b % chunks, and every groups-th turn from b / chunks on.
 struct GpuPlan {
   bool can_start_early;
-  ThreadBits team, peers;  // a thread's peers have its positions, in other rows
+  ThreadBits team, peers;          // a thread's peers have its positions, in other rows
+  int32_t spacing_shift, spacing;  // between a thread's loads, in positions
   Divisor chunks, loop_sizes[kGpuRowLoops - 1];
   int32_t groups;
   int64_t batch;     // the rows that the workspace has states for, where they have several chunks

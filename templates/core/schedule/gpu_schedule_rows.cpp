@@ -14,6 +14,8 @@ int shift_of(int64_t count) {
   return shift;
 }
 
+ThreadBits bits(int low, int high) { return ThreadBits::of(low, high, kWaveSize); }
+
 class Planner {
  public:
   explicit Planner(const TileFacts& facts)
@@ -79,14 +81,15 @@ class Planner {
     result.rows.form = form_;
     GpuPlan& plan = result.rows.gpu;
     const int all = shift_of(facts_.block), cut = in_columns_ ? all - shift : shift;
-    plan.team = in_columns_ ? ThreadBits{cut, all} : ThreadBits{0, cut};
-    plan.peers = in_columns_ ? ThreadBits{0, cut} : ThreadBits{cut, all};
+    plan.team = in_columns_ ? bits(cut, all) : bits(0, cut);
+    plan.peers = in_columns_ ? bits(0, cut) : bits(cut, all);
+    plan.spacing = run_ << shift, plan.spacing_shift = shift_of(plan.spacing);
     plan.can_start_early = facts_.can_start_early();
     for (int depth = 0; depth + 1 < kGpuRowLoops; ++depth)
       plan.loop_sizes[depth] = Divisor::of(form_.rows.loops[depth].size);
 
-    const int values = larger(plan.team.posts(facts_.block, kWaveSize) * 2 * own_rows_,
-                              plan.peers.posts(facts_.block, kWaveSize) * run_ * is_backward_);
+    const int values = larger(plan.team.posts(facts_.block) * 2 * own_rows_,
+                              plan.peers.posts(facts_.block) * run_ * is_backward_);
     plan.post_bytes = round_up(values * value_bytes(work_), 16);
     plan.looks_ahead = looks_ahead;
     plan.stage_at = 2 * plan.post_bytes +
@@ -109,15 +112,16 @@ class Planner {
     plan.batch = chunks > 1 ? smaller(batch_turns * turn_rows, form_.count) : form_.count;
     const int64_t turns = ceil_div(plan.batch, turn_rows);
     const int64_t resident = int64_t(facts_.resident_blocks(plan.shared_bytes));
-    const bool stays = is_backward_ || run_ == 1;  // to keep sums, or parameters
+    const bool block_stays = stays(run_, is_backward_);
+    if (!block_stays && turns > most_blocks / chunks) return refused("too large");
     plan.groups =
-        int32_t(smaller(turns, larger<int64_t>((stays ? resident : most_blocks) / chunks, 1)));
+        int32_t(block_stays ? smaller(turns, larger<int64_t>(resident / chunks, 1)) : turns);
     if (plan.groups > 0)
       plan.groups = int32_t(ceil_div(turns, ceil_div<int64_t>(turns, plan.groups)));
 
     const int helper = shift_of(kGpuHelperBlock);
-    plan.chunk_team = {0, smaller(shift_of(chunks / 4), helper)};
-    plan.group_team = {helper - smaller(shift_of(plan.groups / 8), helper - 3), helper};
+    plan.chunk_team = bits(0, smaller(shift_of(chunks / 4), helper));
+    plan.group_team = bits(helper - smaller(shift_of(plan.groups / 8), helper - 3), helper);
     result.workspace_size = lay_out_workspace(plan);
     result.seconds = seconds(plan, turns, double(resident));
     result.explanation.add("%ld blocks, %d threads a row, %ld rows a turn", plan.groups * chunks,
@@ -167,10 +171,19 @@ class Planner {
                     bypasses * prices.rows_ahead_bytes);
   }
 
-  // Of a sum across those threads: shuffles, and then a post from each wave.
+  // Of a sum across those threads: shuffles, and then the reading of the waves' posts.
   static int steps_of(ThreadBits threads) {
-    const int wave_end = threads.wave_end(kWaveSize);
-    return wave_end - threads.low + ((wave_end < threads.high) << (threads.high - wave_end));
+    const int gatherers = __builtin_popcount(threads.gatherers);
+    return __builtin_popcount(threads.lanes) +
+           threads.meets() * (gatherers + (threads.waves >> gatherers));
+  }
+
+  // Those whose arithmetic a thread does, on average.
+  double busy_loads(const GpuPlan& plan) const {
+    int least = 1;
+    while (least < facts_.loads && !may_stop_at(least, facts_.loads, spec_.vector)) ++least;
+    const double filled = double(form_.length) / plan.chunks.value / plan.spacing;
+    return larger<double>(least, filled);
   }
 
   double seconds(const GpuPlan& plan, int64_t turns, double resident) const {
@@ -180,7 +193,7 @@ class Planner {
     const double blocks = double(plan.groups) * plan.chunks.value;
     const double batches = double(form_.count) / double(plan.batch);
     const double block_turns = double(ceil_div<int64_t>(turns, plan.groups));
-    const bool meets = plan.team.wave_end(kWaveSize) < plan.team.high;
+    const bool meets = plan.team.meets();
     const bool moments = !is_backward_ || !has(work_, kInvStd);
     const int exchanges = moments + is_backward_;
     const double per_value =
@@ -191,7 +204,7 @@ class Planner {
     const double turn =
         prices.rows_turn +
         (spec_.layout == Layout::kStrided) * prices.rows_nested_turn * form_.rows.rank +
-        facts_.loads * (spec_.vector * per_value + (1 + is_backward_) * per_load) +
+        busy_loads(plan) * spec_.vector * per_value + facts_.loads * (1 + is_backward_) * per_load +
         exchanges * steps_of(plan.team) * own_rows_ * 2 * prices.rows_exchange_step;
     const double posts =
         sums_parameters(work_) * 2 * facts_.loads * (run_ + 1) * (steps_of(plan.peers) + 1);

@@ -63,7 +63,7 @@ class Partials {
 
 // Leaves the block's sums in its group's line of the partials.
 template <class Tile>
-CKPY_DEVICE void post_partials(const Seat<Tile>& seat, Exchange& exchange,
+CKPY_DEVICE void post_partials(const Seat<Tile>& seat, Exchange<Tile::kBlock>& exchange,
                                Partials<Tile>& partials) {
   using T = typename Tile::T;
   const Params<T>& params = seat.params;
@@ -92,14 +92,13 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
   constexpr int kRows = Tile::kRows, kRun = Tile::kRun;
   const Seat<Tile> seat(params);
   const typename Stage::Function activation(params.args);
-  Exchange exchange(params.geometry.post_bytes);
+  Exchange<Tile::kBlock> exchange(params.geometry.post_bytes);
   Partials<Tile> partials(2 * params.geometry.post_bytes);
   await_earlier_kernels();
   const Supply<Tile, /*kIsBackward=*/true> supply(seat);
-  const Coefficients<Tile, kScale> scales(seat);
-  const Coefficients<Tile, kBias> biases(seat);
+  const Affine<Tile> affine(seat);
 
-  seat.each_turn([&](const auto& row) {
+  seat.template each_turn</*kIsBackward=*/true>([&](const auto& row) {
     Elements x[kLoads], dy[kLoads];
     supply.take(kX, row, x), supply.take(kDy, row, dy);
     RowStatistics<Tile> statistics = supply.take_statistics(row);
@@ -114,15 +113,11 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
     T w[kLoads * kVector];
     if constexpr (Stage::kIsRolled) {
       T z[kLoads * kVector];
-      with_parameter_type(seat, [&](auto type) {
+      affine.each_load(kLoads, [&](int load, auto scale, auto bias) {
         CKPY_UNROLL
-        for (int load = 0; load < kLoads; ++load) {
-          const auto scale = scales(load, type), bias = biases(load, type);
-          CKPY_UNROLL
-          for (int at = 0; at < kVector; ++at) {
-            w[load * kVector + at] = dy[load][at];
-            z[load * kVector + at] = fma(unit(load, at), scale[at % kRun], bias[at % kRun]);
-          }
+        for (int at = 0; at < kVector; ++at) {
+          w[load * kVector + at] = dy[load][at];
+          z[load * kVector + at] = fma(unit(load, at), scale[at % kRun], bias[at % kRun]);
         }
       });
       transform_rolled(w, z, [&](T value, T before) { return activation.gradient(before, value); });
@@ -130,28 +125,24 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
 
     const int loads = afresh(row.loads);
     Fields<T, 2 * kRows> sums{};
-    with_parameter_type(seat, [&](auto type) {
+    affine.each_load(loads, [&](int load, auto scale, auto bias) {
+      auto dscale = partials.get(load), dbias = partials.get(kLoads + load);
       CKPY_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
-        const auto scale = scales(load, type), bias = biases(load, type);
-        auto dscale = partials.get(load), dbias = partials.get(kLoads + load);
-        CKPY_UNROLL
-        for (int at = 0; at < kVector; ++at) {
-          T& gradient = w[load * kVector + at];
-          const T normalized = unit(load, at);
-          if constexpr (!Stage::kIsRolled) {
-            gradient = activation.gradient(fma(normalized, scale[at % kRun], bias[at % kRun]),
-                                           T(dy[load][at]));
-          }
-          if (Stage::kActivates && load >= loads) gradient = 0;
-          dscale[at % kRun] = fma(gradient, normalized, dscale[at % kRun]);
-          dbias[at % kRun] += gradient;
-          gradient *= scale[at % kRun];
-          sums[at % kRows] += gradient;
-          sums[kRows + at % kRows] = fma(gradient, normalized, sums[kRows + at % kRows]);
+      for (int at = 0; at < kVector; ++at) {
+        T& gradient = w[load * kVector + at];
+        const T normalized = unit(load, at);
+        if constexpr (!Stage::kIsRolled) {
+          gradient = activation.gradient(fma(normalized, scale[at % kRun], bias[at % kRun]),
+                                         T(dy[load][at]));
         }
-        partials.set(load, dscale), partials.set(kLoads + load, dbias);
+        if (Stage::kActivates && load >= loads) gradient = 0;
+        dscale[at % kRun] = fma(gradient, normalized, dscale[at % kRun]);
+        dbias[at % kRun] += gradient;
+        gradient *= scale[at % kRun];
+        sums[at % kRows] += gradient;
+        sums[kRows + at % kRows] = fma(gradient, normalized, sums[kRows + at % kRows]);
       }
+      partials.set(load, dscale), partials.set(kLoads + load, dbias);
     });
     if (params.data[kResult] == nullptr) return;
 
@@ -175,6 +166,7 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
     const auto finish = [&](auto with_dsum) {
       CKPY_UNROLL
       for (int load = 0; load < kLoads; ++load) {
+        if (Tile::stops_at(load, loads)) break;
         const auto dx = Fields<T, kVector>::from([&](int at) {
           const T own = projections[at % kRows].dx(w[load * kVector + at], unit(load, at),
                                                    statistics[at % kRows].inv_std);
@@ -188,7 +180,7 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
     } else {
       finish([](T dx, int, int) { return dx; });
     }
-    seat.store(kResult, row, x);
+    seat.store(seat.line(kResult, row), x);
   });
 
   if (params.phase == Phase::kWhole || params.phase == Phase::kApply)

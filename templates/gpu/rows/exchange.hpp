@@ -36,50 +36,64 @@ CKPY_DEVICE bool any_in_wave(bool holds) {
 template <class T, int kCount>
 struct alignas(smaller<int>(16, sizeof(T) * kCount)) Bundle : Fields<T, kCount> {};
 
+// The sum over the lanes that differ in the bits of a mask, which has no gaps.
+template <class T, int kCount>
+CKPY_DEVICE Fields<T, kCount> sum_across(Fields<T, kCount> own, int lanes) {
+  if constexpr (sizeof(own) <= 8) {  // The loop would cost as much as the shuffles.
+    if (lanes == 0) return own;
+    CKPY_UNROLL
+    for (int bit = 1; bit < kWave; bit *= 2) {
+      const auto other = shuffle_across(own, bit);
+      if (lanes & bit) own = own + other;
+    }
+  } else {
+    CKPY_NO_UNROLL
+    for (int bit = lanes & -lanes; lanes & bit; bit *= 2) own = own + shuffle_across(own, bit);
+  }
+  return own;
+}
+
+template <int kBlock>
 class Exchange {
  public:
   CKPY_DEVICE explicit Exchange(int area_bytes) : area_bytes_(area_bytes) {}
 
   // The sum over each group of threads. The whole block calls it.
   template <class T, int kCount>
-  CKPY_DEVICE Fields<T, kCount> sum(Fields<T, kCount> own, ThreadBits group) {
-    const int wave_end = group.wave_end(kWave);
+  CKPY_DEVICE Fields<T, kCount> sum(Fields<T, kCount> own, const ThreadBits& group) {
+    own = sum_across(own, group.lanes);
+    if (!group.meets()) return own;
+    const int thread = thread_index(), below = (1 << group.low) - 1;
+    auto* posts = next_area<Bundle<T, kCount>>();
+    if ((thread & group.lanes) == 0)
+      posts[(thread >> group.wave_end << group.low) + (thread & below)] = {own};
+    block_sync();
+    const int span = group.waves << group.low, readers = group.gatherers | below;
+    posts += (thread >> group.high) * span;
+    Fields<T, kCount> part = posts[thread & readers];
     CKPY_NO_UNROLL
-    for (int bit = 1 << group.low; bit < 1 << wave_end; bit *= 2)
-      own = own + shuffle_across(own, bit);
-    return wave_end == group.high ? own : post_and_sum(own, group);
+    for (int next = readers + 1; next < span; next += readers + 1)
+      part = part + posts[next + (thread & readers)];
+    return sum_across(part, group.gatherers);
   }
 
   // Whether it holds for any of the threads that must agree to call `sum` for this group: a wave,
   // or the whole block if the group meets at a barrier. A group's own threads agree already.
-  CKPY_DEVICE bool any(bool holds, ThreadBits group, int block_bits) {
-    constexpr int kWaveBits = kWave == 64 ? 6 : 5;
+  CKPY_DEVICE bool any(bool holds, const ThreadBits& group) {
     holds = any_in_wave(holds);
-    const bool spans_block = group.low <= kWaveBits && group.high == block_bits;
-    if (group.wave_end(kWave) == group.high || spans_block) return holds;
-    return post_and_sum(Fields<int, 1>{{holds}}, {0, block_bits})[0] != 0;
+    if (!group.meets() || group.waves == kBlock / kWave) return holds;
+    int* const posts = next_area<int>();
+    if (thread_index() % kWave == 0) posts[thread_index() / kWave] = holds;
+    block_sync();
+    return any_in_wave(posts[thread_index() % (kBlock / kWave)]);
   }
 
  private:
-  // Across waves, each of which has its own sum already.
-  template <class T, int kCount>
-  CKPY_DEVICE Fields<T, kCount> post_and_sum(Fields<T, kCount> own, ThreadBits group) {
-    const int wave_end = group.wave_end(kWave), thread = thread_index();
-    // Two areas take turns, so one barrier is enough.
+  // Two areas take turns, so one barrier is enough.
+  template <class Post>
+  CKPY_DEVICE Post* next_area() {
     area_at_ = area_bytes_ - area_at_;
-    auto* posts = shared_array<Bundle<T, kCount>>(area_at_) + (thread & ((1 << group.low) - 1));
-    if (ThreadBits{group.low, wave_end}.rank_of(thread) == 0)
-      posts[thread >> wave_end << group.low] = {own};
-    block_sync();
-    const int waves = 1 << (group.high - wave_end);
-    posts += (thread >> group.high) * waves << group.low;
-    Fields<T, kCount> total{};
-    CKPY_NO_UNROLL
-    for (int wave = 0; wave < waves; wave += 2) {
-      const Bundle<T, kCount> even = posts[wave << group.low], odd = posts[(wave + 1) << group.low];
-      total = total + (even + odd);
-    }
-    return total;
+    return shared_array<Post>(area_at_);
   }
 
   const int area_bytes_;

@@ -20,13 +20,12 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
   constexpr int kLoads = Tile::kLoads, kVector = Tile::kVector;
   const Seat<Tile> seat(params);
   const typename Stage::Function activation(params.args);
-  Exchange exchange(params.geometry.post_bytes);
+  Exchange<Tile::kBlock> exchange(params.geometry.post_bytes);
   await_earlier_kernels();
   Supply<Tile, /*kIsBackward=*/false> supply(seat);
-  const Coefficients<Tile, kScale> scales(seat);
-  const Coefficients<Tile, kBias> biases(seat);
+  const Affine<Tile> affine(seat);
 
-  seat.each_turn([&](const auto& row) {
+  seat.template each_turn</*kIsBackward=*/false>([&](const auto& row) {
     Elements x[kLoads];
     supply.take(kX, row, x);
     if (supply.has_second()) {
@@ -39,7 +38,8 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
             Fields<T, kVector>::from([&](int at) { return x[load][at] + addend[load][at]; });
         x[load] = packed<X, kVector>(sum.field);
       }
-      if (params.data[kSum] != nullptr && params.phase != Phase::kMoments) seat.store(kSum, row, x);
+      if (params.data[kSum] != nullptr && params.phase != Phase::kMoments)
+        seat.store(seat.line(kSum, row), x);
     }
     supply.go_on_from(row);
     receive(x);
@@ -50,34 +50,34 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
     // No load of a parameter moves ahead of a store, so the stores bound the registers that those
     // take. But on AMD it would also wait for the store.
     T y[kLoads * kVector];
-    with_parameter_type(seat, [&](auto type) {
-      constexpr int kLoadBytes = 2 * Tile::kRun * sizeof(type);
-      constexpr int kBurst = Tile::kRun == 1 ? kLoads : larger(1, kParameterBytes / kLoadBytes);
-      CKPY_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
-        const auto scale = scales(load, type), bias = biases(load, type);
-        CKPY_UNROLL
-        for (int at = 0; at < kVector; ++at) {
-          const T unit = statistics[at % Tile::kRows].normalized(x[load][at]);
-          const T z = fma(unit, scale[at % Tile::kRun], bias[at % Tile::kRun]);
-          if constexpr (Stage::kIsRolled) {
-            y[load * kVector + at] = z;
-          } else {
-            y[load * kVector + at] = activation(z);
+    const auto result = seat.line(kResult, row);
+    int stored = 0;
+    affine.each_load(
+        Stage::kIsRolled ? kLoads : result.loads, [&](int load, auto scale, auto bias) {
+          CKPY_UNROLL
+          for (int at = 0; at < kVector; ++at) {
+            const T unit = statistics[at % Tile::kRows].normalized(x[load][at]);
+            const T z = fma(unit, scale[at % Tile::kRun], bias[at % Tile::kRun]);
+            if constexpr (Stage::kIsRolled) {
+              y[load * kVector + at] = z;
+            } else {
+              y[load * kVector + at] = activation(z);
+            }
           }
-        }
-        if constexpr (!Stage::kIsRolled) {
-          x[load] = packed<X, kVector>(y + load * kVector);
-          if ((load + 1) % kBurst == 0 || load + 1 == kLoads)
-            seat.store(kResult, row, x, load / kBurst * kBurst, load + 1);
-        }
-      }
-    });
+          if constexpr (!Stage::kIsRolled) {
+            constexpr int kBurst =
+                Tile::kRun == 1 ? kLoads : larger<int>(1, kParameterBytes / (2 * sizeof(scale)));
+            const int end = load + 1;
+            x[load] = packed<X, kVector>(y + load * kVector);
+            if (end % kBurst == 0 || end == kLoads || may_stop_at(end, kLoads, kVector))
+              seat.store(result, x, stored, end), stored = end;
+          }
+        });
     if constexpr (Stage::kIsRolled) {
       transform_rolled(y, y, [&](T, T z) { return activation(z); });
       CKPY_UNROLL
       for (int load = 0; load < kLoads; ++load) x[load] = packed<X, kVector>(y + load * kVector);
-      seat.store(kResult, row, x);
+      seat.store(result, x);
     }
 
     if (row.exists && seat.member == 0 && seat.chunk == 0 && params.data[kInvStd] != nullptr) {

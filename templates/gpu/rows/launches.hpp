@@ -23,9 +23,9 @@ CKPY_DEVICE void pack_parameters(const Params<T>& params, int64_t position) {
 
 // Moments are merged about the first chunk's mean, in double.
 template <class T>
-CKPY_DEVICE void merge_chunks(const Params<T>& params, Exchange& exchange, int64_t row,
-                              bool exists) {
-  const ThreadBits team = params.geometry.chunk_team;
+CKPY_DEVICE void merge_chunks(const Params<T>& params, Exchange<kGpuHelperBlock>& exchange,
+                              int64_t row, bool exists) {
+  const ThreadBits& team = params.geometry.chunk_team;
   const int member = team.rank_of(thread_index()), chunks = exists * params.geometry.chunks.value;
   const Fields<T, 2>* states = in_global_memory(params.chunk_states + row * chunks);
   const bool of_moments = params.phase == Phase::kMoments;
@@ -54,8 +54,8 @@ CKPY_DEVICE void merge_chunks(const Params<T>& params, Exchange& exchange, int64
 }
 
 template <class T>
-CKPY_DEVICE void merge_groups(const Params<T>& params, Exchange& exchange, int64_t position,
-                              bool exists) {
+CKPY_DEVICE void merge_groups(const Params<T>& params, Exchange<kGpuHelperBlock>& exchange,
+                              int64_t position, bool exists) {
   const GpuPlan& plan = params.geometry;
   const int member = plan.group_team.rank_of(thread_index()), groups = exists * plan.groups;
   // Where only one is wanted, it is read twice.
@@ -98,7 +98,7 @@ struct Items {
       return {params.end_row - params.first_row, params.geometry.chunk_team};
     if (params.chore == Chore::kMergeGroups)
       return {params.form.length, params.geometry.group_team};
-    return {params.form.length, {0, 0}};
+    return {params.form.length, ThreadBits{}};
   }
   CKPY_INLINE int per_block() const { return kGpuHelperBlock >> (team.high - team.low); }
 };
@@ -110,7 +110,7 @@ CKPY_DEVICE void assist(const Params<T>& params) {
   const Items items = Items::of(params);
   const int thread = thread_index(), below = thread & ((1 << items.team.low) - 1);
   const int own = thread >> items.team.high << items.team.low | below;
-  Exchange exchange(kHelperPostBytes);
+  Exchange<kGpuHelperBlock> exchange(kHelperPostBytes);
   await_earlier_kernels();
   CKPY_NO_UNROLL
   for (int64_t first = int64_t(block_index()) * items.per_block(); first < items.count;

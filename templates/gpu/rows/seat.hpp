@@ -53,6 +53,11 @@ struct Tile {
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
   using Elements = Vector<X, kVector>;
   using Index = Either<kIsNested, int64_t, uint32_t>;
+
+  // Whether a thread that has data for that many loads leaves out this one, and the rest.
+  CKPY_DEVICE static bool stops_at(int load, int loads) {
+    return may_stop_at(load, kLoads, kVector) && load >= loads;
+  }
 };
 
 template <class Function_, bool kActivates_, bool kIsRolled_>
@@ -118,7 +123,7 @@ class Seat {
         group(params.geometry.chunks.quotient(block_index())),
         chunk(block_index() - group * params.geometry.chunks.value),
         first_position(Index(chunk) * params.chunk_length + member * kRun),
-        loads((chunk_size() - member * kRun + spacing() - 1) >> spacing_shift()) {
+        loads((chunk_size() - member * kRun + spacing() - 1) >> params.geometry.spacing_shift) {
     if constexpr (Tile::kIsNested) {
       CKPY_UNROLL
       for (int load = 0; load < kLoads; ++load)
@@ -131,8 +136,7 @@ class Seat {
     return int(smaller(rest, Index(params.chunk_length)));
   }
 
-  // Between a thread's loads, in positions.
-  CKPY_DEVICE int spacing() const { return 1 << spacing_shift(); }
+  CKPY_DEVICE int spacing() const { return params.geometry.spacing; }
 
   // Past the row's end, it is one that can be read.
   CKPY_DEVICE Index position(int load) const {
@@ -140,8 +144,10 @@ class Seat {
   }
 
   // Calls `visit(row)` for each turn, in every thread of the block.
-  template <class Visit>
+  template <bool kIsBackward, class Visit>
   CKPY_DEVICE void each_turn(Visit visit) const {
+    // With a loop, all that can be moved out of it would come before the first load.
+    if constexpr (!stays(kRun, kIsBackward)) return visit(first_row());
     CKPY_NO_UNROLL
     for (Index first = first_of_block(); first < Index(params.end_row); first += turn_stride())
       visit(row_at(first + peer * kRows));
@@ -150,18 +156,33 @@ class Seat {
   CKPY_DEVICE Row first_row() const { return row_at(first_of_block() + peer * kRows); }
   CKPY_DEVICE Row row_after(const Row& row) const { return row_at(row.index + turn_stride()); }
 
+  // Where a thread's loads of one row lie in one tensor.
+  struct Line {
+    Tensor tensor;
+    char* first;
+    int64_t stride;
+    int loads;
+  };
+
+  CKPY_DEVICE Line line(Tensor tensor, const Row& row) const {
+    char* const start = params.data[tensor] + offset(tensor, row);
+    if constexpr (Tile::kIsNested) return {tensor, start, 0, afresh(row.loads)};
+    const int64_t step = kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(tensor);
+    return {tensor, start + first_position * step, step * spacing(), afresh(row.loads)};
+  }
+
   // Loads past the data give zeros.
   CKPY_DEVICE void load(Tensor tensor, const Row& row, Elements (&into)[kLoads]) const {
     CKPY_UNROLL
     for (Elements& elements : into) elements = {};
-    each_address(tensor, row, 0, kLoads, [&](int load, const char* address) {
+    each_address(line(tensor, row), 0, kLoads, [&](int load, const char* address) {
       into[load] = Elements::load(address, Cache::kKeep);
     });
   }
 
-  CKPY_DEVICE void store(Tensor tensor, const Row& row, const Elements (&from)[kLoads],
-                         int begin = 0, int end = kLoads) const {
-    each_address(tensor, row, begin, end, [&](int load, char* address) {
+  CKPY_DEVICE void store(const Line& line, const Elements (&from)[kLoads], int begin = 0,
+                         int end = kLoads) const {
+    each_address(line, begin, end, [&](int load, char* address) {
       if constexpr (Tile::kVector == 1) {
         global(reinterpret_cast<typename Tile::X*>(address)) = from[load].element;
       } else {
@@ -193,23 +214,16 @@ class Seat {
 
   // Calls `visit(load, address)` for those from `begin` to `end` that have data.
   template <class Visit>
-  CKPY_DEVICE void each_address(Tensor tensor, const Row& row, int begin, int end,
-                                Visit visit) const {
-    const int64_t step = kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(tensor);
-    const int loads = afresh(row.loads);
-    char* next = params.data[tensor] + offset(tensor, row);
-    if constexpr (!Tile::kIsNested) next += (first_position + begin * spacing()) * step;
+  CKPY_DEVICE void each_address(const Line& line, int begin, int end, Visit visit) const {
+    char* next = line.first;
     CKPY_UNROLL
-    for (int load = begin; load < end; ++load) {
+    for (int load = 0; load < kLoads; ++load, next += line.stride) {
+      if (load < begin || load >= end) continue;
       char* address = next;
-      if constexpr (Tile::kIsNested) {
-        address += places_[load].offset[tensor];
-      } else {
-        next += step * spacing();
-      }
+      if constexpr (Tile::kIsNested) address += places_[load].offset[line.tensor];
       // Otherwise the whole sum moves under the condition, which then takes a branch.
       pin(address);
-      if (load < loads) visit(load, in_global_memory(address));
+      if (load < line.loads) visit(load, in_global_memory(address));
     }
   }
 
@@ -220,17 +234,14 @@ class Seat {
     return Index(params.first_row) + Index(group) * turn_rows();
   }
 
-  CKPY_DEVICE int spacing_shift() const {
-    constexpr int kRunShift = kRun == 8 ? 3 : kRun / 2;
-    return params.geometry.team.high - params.geometry.team.low + kRunShift;
-  }
-
   CKPY_DEVICE Row row_at(Index index) const {
     Row row;
     row.index = index, row.exists = index < Index(params.end_row);
     row.loads = row.exists ? loads : 0;
     if constexpr (Tile::kIsNested) {
       row.place = params.form.rows.at(row.exists ? index : 0);
+    } else if (params.form.rows.rank == 1) {
+      row.place = {{index}};
     } else {
       CKPY_UNROLL
       for (int depth = 0; depth + 1 < kGpuRowLoops; ++depth) {
@@ -248,9 +259,10 @@ class Seat {
     if constexpr (Tile::kIsNested) {
       return row.place.offset[tensor];
     } else {
-      int64_t bytes = 0;
+      int64_t bytes = row.place[0] * params.form.rows.step(tensor);
+      if (params.form.rows.rank == 1) return bytes;
       CKPY_UNROLL
-      for (int depth = 0; depth < kGpuRowLoops; ++depth)
+      for (int depth = 1; depth < kGpuRowLoops; ++depth)
         bytes += row.place[depth] * params.form.rows.loops[depth].stride[tensor];
       return bytes;
     }

@@ -69,17 +69,16 @@ class StagedSupply : public DirectSupply<Tile, kIsBackward> {
 
  public:
   CKPY_DEVICE explicit StagedSupply(const Seat<Tile>& seat) : Direct(seat) {
-    if (params_.geometry.looks_ahead) fetch(seat.first_row());
+    if (!params_.geometry.looks_ahead) return;
+    clear_from(seat.loads);
+    fetch(seat.first_row());
   }
 
   CKPY_DEVICE void take(Tensor tensor, const Row& row, Elements (&into)[kLoads]) const {
     if (!params_.geometry.looks_ahead) return Direct::take(tensor, row, into);
     if (tensor == kX) wait_for_copies<0>();
     CKPY_UNROLL
-    for (int load = 0; load < kLoads; ++load) {
-      into[load] = {};
-      if (load < row.loads) into[load] = slot(tensor, load);
-    }
+    for (int load = 0; load < kLoads; ++load) into[load] = slot(tensor, load);
   }
 
   CKPY_DEVICE RowStatistics<Tile> take_statistics(const Row& row) const {
@@ -94,8 +93,16 @@ class StagedSupply : public DirectSupply<Tile, kIsBackward> {
 
  private:
   CKPY_DEVICE Elements& slot(Tensor tensor, int load) const {
-    return shared_array<Elements>(
-        params_.geometry.stage_at)[(tensor * kLoads + load) * Tile::kBlock + thread_index()];
+    return slots_[(tensor * kLoads + load) * Tile::kBlock];
+  }
+
+  // Slots that no copy fills hold zeros, so that taking them needs no condition.
+  CKPY_DEVICE void clear_from(int first) const {
+    CKPY_NO_UNROLL
+    for (int load = larger(first, 0); load < kLoads; ++load) {
+      slot(kX, load) = {};
+      if (this->has_second()) slot(kSecond, load) = {};
+    }
   }
 
   CKPY_DEVICE Value& value_slot(Tensor tensor, int index) const {
@@ -106,9 +113,10 @@ class StagedSupply : public DirectSupply<Tile, kIsBackward> {
   }
 
   CKPY_DEVICE void fetch(const Row& row) const {
+    if (CKPY_SELDOM(!row.exists)) return clear_from(0);
     const CopyPolicy keep(true);
     const auto fetch_elements = [&](Tensor tensor) {
-      seat_.each_address(tensor, row, 0, kLoads, [&](int load, const char* address) {
+      seat_.each_address(seat_.line(tensor, row), 0, kLoads, [&](int load, const char* address) {
         slot(tensor, load).fetch(address, keep);
       });
     };
@@ -121,15 +129,18 @@ class StagedSupply : public DirectSupply<Tile, kIsBackward> {
     };
     fetch_elements(kX);
     if (this->has_second()) fetch_elements(kSecond);
-    if (this->has_statistics() && row.exists) {
+    if (this->has_statistics()) {
       if (params_.form.centers) fetch_values(kMean);
       fetch_values(kInvStd);
     }
     commit_copies();
     // dsum is needed late in a turn, so the second cache is near enough.
     if (kIsBackward && params_.data[kDsum] != nullptr)
-      seat_.each_address(kDsum, row, 0, kLoads, [](int, const char* at) { prefetch(at); });
+      seat_.each_address(seat_.line(kDsum, row), 0, kLoads,
+                         [](int, const char* at) { prefetch(at); });
   }
+
+  Elements* const slots_ = shared_array<Elements>(params_.geometry.stage_at) + thread_index();
 };
 
 // Forward's x, through registers, if the schedule looks ahead. An element may be too small to copy

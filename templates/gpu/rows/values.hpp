@@ -41,21 +41,11 @@ template <class X, int kSize, int kLoads>
 CKPY_DEVICE void forget_widened([[maybe_unused]] Vector<X, kSize> (&vectors)[kLoads]) {
   if constexpr (sizeof(X) == 2 && kSize > 1) {
     CKPY_UNROLL
-    for (auto& vector : vectors) {
+    for (int load = 0; load < kLoads; ++load) {
       CKPY_UNROLL
-      for (uint32_t& word : vector.pieces[0].word) pin(word);
+      for (int word = 0; word < kSize / 2; ++word) pin(vectors[load].pieces[0].word[word]);
     }
   }
-}
-
-// Calls `use(Element{})` with the type that scale and bias have. A branch for each load would make
-// it wait for the one before.
-template <class Tile, class Use>
-CKPY_DEVICE void with_parameter_type(const Seat<Tile>& seat, Use use) {
-  if constexpr (Tile::kRun > 1 && sizeof(typename Tile::X) == 2) {
-    if (!seat.params.are_wide) return use(typename Tile::X{});
-  }
-  use(typename Tile::T{});
 }
 
 // Scale or bias at a thread's positions. Single values stay in registers, and runs come from the
@@ -77,18 +67,17 @@ class Coefficients {
   }
 
   template <class Element>
-  CKPY_DEVICE Fields<T, kRun> operator()(int load, Element) const {
+  CKPY_DEVICE auto operator()(int load, typename Tile::Index first, Element) const {
     if constexpr (kRun == 1) {
-      return {{kept_[load]}};
+      return Fields<T, 1>{{kept_[load]}};
     } else {
       using Run = Vector<Element, kRun>;
       const auto absent = Fields<T, kRun>::from([](int) { return kAbsent; });
-      Run run = packed<Element, kRun>(absent.field);
-      const char* address =
-          data() + uint64_t(seat_.first_position + load * seat_.spacing()) * sizeof(Element);
+      Run run = kParameter == kScale ? packed<Element, kRun>(absent.field) : Run{};
+      const char* address = data() + uint64_t(first + load * seat_.spacing()) * sizeof(Element);
       pin(address);  // as in Seat::each_address
       if (load < (data() == nullptr ? 0 : seat_.loads)) run = Run::load(address, Cache::kKeep);
-      return Fields<T, kRun>::from([&](int at) { return run[at]; });
+      return run;
     }
   }
 
@@ -108,17 +97,57 @@ class Coefficients {
   Fields<T, kRun == 1 ? kLoads : 1> kept_;
 };
 
+template <class Tile>
+class Affine {
+ public:
+  CKPY_DEVICE explicit Affine(const Seat<Tile>& seat) : seat_(seat), scales_(seat), biases_(seat) {}
+
+  // Calls `visit(load, scale, bias)` for the first `loads`, and perhaps for more.
+  template <class Visit>
+  CKPY_DEVICE void each_load(int loads, Visit visit) const {
+    // A branch on the type at each load would make it wait for the one before.
+    if constexpr (Tile::kRun > 1 && sizeof(typename Tile::X) == 2) {
+      if (!seat_.params.are_wide) return each_load_as(typename Tile::X{}, loads, visit);
+    }
+    each_load_as(typename Tile::T{}, loads, visit);
+  }
+
+ private:
+  template <class Element, class Visit>
+  CKPY_DEVICE void each_load_as(Element type, int loads, Visit visit) const {
+    // Kept from turn to turn, the addresses would take too many registers.
+    auto position = seat_.first_position;
+    if constexpr (Tile::kRun > 1) pin(position);
+    auto next_scale = scales_(0, position, type), next_bias = biases_(0, position, type);
+    CKPY_UNROLL
+    for (int load = 0; load < Tile::kLoads; ++load) {
+      if (Tile::stops_at(load, loads)) break;
+      const auto scale = next_scale, bias = next_bias;
+      if (load + 1 < Tile::kLoads)  // since no load moves ahead of a branch
+        next_scale = scales_(load + 1, position, type),
+        next_bias = biases_(load + 1, position, type);
+      visit(load, scale, bias);
+    }
+  }
+
+  const Seat<Tile>& seat_;
+  const Coefficients<Tile, kScale> scales_;
+  const Coefficients<Tile, kBias> biases_;
+};
+
 // The sums over a team's chunk of each row: of the distances from a shift, and then of their
 // squares. Without `kShifts` that is 0. Past a row's end, x is 0 and stays so.
 template <bool kShifts, class Tile, class T = typename Tile::T>
 CKPY_DEVICE Fields<T, 2 * Tile::kRows> sums_about(const Fields<T, Tile::kRows>& shift,
-                                                  const Seat<Tile>& seat, Exchange& exchange,
+                                                  const Seat<Tile>& seat,
+                                                  Exchange<Tile::kBlock>& exchange,
                                                   typename Tile::Elements (&x)[Tile::kLoads]) {
   constexpr int kRows = Tile::kRows;
   const int loads = afresh(seat.loads);
   Fields<T, 2 * kRows> sums{};
   CKPY_UNROLL
   for (int load = 0; load < Tile::kLoads; ++load) {
+    if (!kShifts && Tile::stops_at(load, loads)) break;
     CKPY_UNROLL
     for (int at = 0; at < Tile::kVector; ++at) {
       const int row = at % kRows;
@@ -133,7 +162,8 @@ CKPY_DEVICE Fields<T, 2 * Tile::kRows> sums_about(const Fields<T, Tile::kRows>& 
 
 // The means of the team's chunk of each row, and then the squared distances from them.
 template <class Tile, class T = typename Tile::T>
-CKPY_DEVICE Fields<T, 2 * Tile::kRows> moments_of(const Seat<Tile>& seat, Exchange& exchange,
+CKPY_DEVICE Fields<T, 2 * Tile::kRows> moments_of(const Seat<Tile>& seat,
+                                                  Exchange<Tile::kBlock>& exchange,
                                                   typename Tile::Elements (&x)[Tile::kLoads]) {
   constexpr int kRows = Tile::kRows;
   const Params<T>& params = seat.params;
@@ -150,9 +180,7 @@ CKPY_DEVICE Fields<T, 2 * Tile::kRows> moments_of(const Seat<Tile>& seat, Exchan
       mean = holds ? mean : finite_or_0(fma(sums[row], share, mean));
       cancels |= !holds;
     });
-    if (!exchange.any(cancels, params.geometry.team,
-                      larger(params.geometry.team.high, params.geometry.peers.high)))
-      break;
+    if (!exchange.any(cancels, params.geometry.team)) break;
     sums = sums_about<true>(shift, seat, exchange, x);
   }
   CKPY_UNROLL
@@ -168,7 +196,8 @@ CKPY_DEVICE Fields<T, 2 * Tile::kRows> moments_of(const Seat<Tile>& seat, Exchan
 // the moments of a chunk, it posts them and returns false.
 template <class Tile>
 CKPY_DEVICE bool find_statistics(const Seat<Tile>& seat, const typename Seat<Tile>::Row& row,
-                                 Exchange& exchange, typename Tile::Elements (&x)[Tile::kLoads],
+                                 Exchange<Tile::kBlock>& exchange,
+                                 typename Tile::Elements (&x)[Tile::kLoads],
                                  RowStatistics<Tile>& statistics) {
   using T = typename Tile::T;
   const Params<T>& params = seat.params;
