@@ -67,6 +67,7 @@ struct GpuPass {
   Span span;
 
   Divisor inner;          // elements per plane
+  Divisor planes;         // planes, second pass: those of a sample
   Divisor plane_vectors;  // planes: whole vectors that every plane holds
   Divisor plane_edges;    // planes: the elements besides, if `ragged`
   bool ragged;
@@ -111,6 +112,13 @@ struct TwoLoops {
   int64_t stride, jump;  // from row to row, and more where the inner loop begins again
 };
 
+// The team for merging `states`: a power of two, at most `threads` and at most a wave.
+inline int team_shift_for(int threads, int64_t states, int wave) {
+  int shift = 0;
+  while (2 << shift <= smaller(threads, wave) && 1 << shift < states) ++shift;
+  return shift;
+}
+
 // Blocks for `jobs` teams of 2^shift threads. Past the most, each takes several turns.
 inline int32_t merge_blocks_for(int64_t jobs, int32_t shift) {
   return int32_t(smaller<int64_t>(ceil_div<int64_t>(jobs, kMergeBlock >> shift), kMostMergeBlocks));
@@ -120,12 +128,10 @@ inline int32_t merge_blocks_for(int64_t jobs, int32_t shift) {
 struct SampleSum {
   int32_t samples, kept, team_shift;
 
-  static SampleSum of(int32_t samples) {
-    constexpr int kMostAtLast = 512, kFold = 32, kPerThread = 8, kWidestShift = 5;
+  static SampleSum of(int32_t samples, int wave) {
+    constexpr int kMostAtLast = 512, kFold = 32, kPerThread = 8;
     if (samples > kMostAtLast) return {samples, (samples - 1) / kFold + 1, 0};
-    int shift = 0;
-    while (shift < kWidestShift && kPerThread << shift < samples) ++shift;
-    return {samples, 1, shift};
+    return {samples, 1, team_shift_for(kMergeBlock, ceil_div(samples, kPerThread), wave)};
   }
 };
 

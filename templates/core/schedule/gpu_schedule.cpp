@@ -214,12 +214,6 @@ int64_t TileFacts::bytes_that_spread(int64_t blocks) const {
   return device.shared_bytes_per_unit / (share + 1) - kReservedSharedBytes + 1;
 }
 
-int team_shift_for(int threads, int64_t states) {
-  int shift = 0;
-  while (2 << shift <= smaller(threads, kWaveSize) && 1 << shift < states) ++shift;
-  return shift;
-}
-
 void deal_rows(GpuPass& pass, int64_t splits, int64_t groups) {
   pass.splits = int32_t(splits);
   pass.groups = Divisor::of(groups);
@@ -263,7 +257,7 @@ Schedule schedule(const Work& work, const InstanceSpec& spec, const ckpy_device&
   if (work.family.has_groups) {
     schedule.gpu.group_size = Divisor::of(groups.size);
     if (spec.layout != Layout::kNarrow) schedule.gpu.summed_samples = int32_t(groups.samples);
-    const int launches = 1 + (SampleSum::of(schedule.gpu.summed_samples).kept > 1);
+    const int launches = 1 + (SampleSum::of(schedule.gpu.summed_samples, kWaveSize).kept > 1);
     schedule.seconds += groups.sums_samples * launches * facts.prices.merge_launch;
   }
   schedule.gpu.can_start_early = facts.can_start_early();

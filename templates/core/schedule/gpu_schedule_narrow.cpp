@@ -84,7 +84,11 @@ class StagingPlanner {
   void offer_batches(int shift) {
     const int64_t row = form_.channels * form_.inner, batch = form_.outer * row;
     if (form_.outer_stride != row) return;
-    const bool is_flat = form_.batch_stride == batch && batch % vector_ != 0;
+    const bool reads_vectors =
+        row == 1 && facts_.vectors_are_aligned() && (batch | form_.batch_stride) % vector_ == 0;
+    // Gaps spread the batches over the banks, but a few conflicts for a whole vector cost less.
+    const bool needs_gaps = batch % ((reads_vectors ? 8 : 2) * vector_) == 0;
+    const bool is_flat = form_.batch_stride == batch && !needs_gaps;
     const Pieces pieces = pieces_of(batch, form_.batch_stride, true);
     int64_t batches = is_flat ? longest_piece() / batch : pieces.most;
     if (batches == 0) return;
@@ -97,8 +101,7 @@ class StagingPlanner {
     staging.batch_pitch = int32_t(is_flat ? batch : pieces.pitch);
     if (!is_flat)
       staging.pieces = Staging::kBatches, staging.piece_vectors = Divisor::of(pieces.vectors);
-    staging.reads_vectors =
-        row == 1 && facts_.vectors_are_aligned() && (batch | form_.batch_stride) % vector_ == 0;
+    staging.reads_vectors = reads_vectors;
     offer_teams(staging, shift, batches * staging.batch_pitch + is_flat * 2 * vector_, 1);
   }
 

@@ -65,6 +65,7 @@ void offer_second_pass(const TileFacts& facts, const Tiling& tiling, Choice& cho
   } else if (spec.layout == Layout::kPlanes) {
     const int64_t piece = facts.block * facts.loads * spec.vector;
     pass.inner = Divisor::of(smaller(work.args.form.inner, piece));
+    pass.planes = Divisor::of(smaller(work.args.channels, piece + 1));
     blocks = ceil_div(work.elements, piece);
     pass.shared_bytes = int32_t((piece / pass.inner.value + 2) * spec.coefficient_bytes);
     instructions += pass.ragged * spec.vector * spec.coefficient_bytes / 4;

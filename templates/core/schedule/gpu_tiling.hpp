@@ -70,8 +70,9 @@ Tilings tilings_of(const TileFacts& facts);
 // Whether a strided tile can find x's elements by TwoLoops.
 bool has_two_loops(const Work& work);
 
-// The team for merging `states`: a power of two, at most `threads` and at most a wave.
-int team_shift_for(int threads, int64_t states);
+inline int team_shift_for(int threads, int64_t states) {
+  return team_shift_for(threads, states, kWaveSize);
+}
 
 // The splits take turns, a step at a time, so that they move through memory together.
 void deal_rows(GpuPass& pass, int64_t splits, int64_t groups);

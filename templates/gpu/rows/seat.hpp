@@ -234,13 +234,22 @@ class Seat {
     return Index(params.first_row) + Index(group) * turn_rows();
   }
 
+  // On AMD, a branch between two tensors' loads would make the second wait for the first.
+  CKPY_DEVICE bool has_one_loop() const {
+#if defined(__HIP__)
+    return false;
+#else
+    return params.form.rows.rank == 1;
+#endif
+  }
+
   CKPY_DEVICE Row row_at(Index index) const {
     Row row;
     row.index = index, row.exists = index < Index(params.end_row);
     row.loads = row.exists ? loads : 0;
     if constexpr (Tile::kIsNested) {
       row.place = params.form.rows.at(row.exists ? index : 0);
-    } else if (params.form.rows.rank == 1) {
+    } else if (has_one_loop()) {
       row.place = {{index}};
     } else {
       CKPY_UNROLL
@@ -260,7 +269,7 @@ class Seat {
       return row.place.offset[tensor];
     } else {
       int64_t bytes = row.place[0] * params.form.rows.step(tensor);
-      if (params.form.rows.rank == 1) return bytes;
+      if (has_one_loop()) return bytes;
       CKPY_UNROLL
       for (int depth = 1; depth < kGpuRowLoops; ++depth)
         bytes += row.place[depth] * params.form.rows.loops[depth].stride[tensor];
