@@ -27,7 +27,7 @@ from ..__main__ import positive
 from ..cases import FLOATS
 from . import regret
 from .clocks import clock_for
-from .fit import current_offers, fit
+from .fit import are_fitted, current_offers, fit
 from .measurements import Measurements
 from .model import Floats, Model, describe_device
 from .survey import Survey
@@ -58,6 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         default=list(OPERATIONS),
         metavar="NAME",
         help=f"{', '.join(OPERATIONS)}; default: all",
+    )
+    add(
+        "--prices",
+        default="*",
+        metavar="PATTERN",
+        help="the names of those to fit, as in 'rows_*'; default: all",
     )
     add("--dtype", nargs="+", choices=FLOATS, help="default: f32, and f16 on a GPU or else bf16")
     add("--shrink", type=positive, default=1, metavar="N", help="a dry run at 1/N of each size")
@@ -105,7 +111,7 @@ def _measure(
     problems = list(islice(drawn, max(options.problems, 3)))
     _provide_kernels(model, problems)
     print(f"Measuring {measurements.hardware} for up to {options.seconds} s", flush=True)
-    survey = Survey(model, clock_for(model, device), problems, options.seconds)
+    survey = Survey(model, clock_for(model, device), problems, options.seconds, options.prices)
     try:
         return survey.run(measurements, old)
     finally:
@@ -114,13 +120,13 @@ def _measure(
             print(f"The measurements are in {options.output}")
 
 
-def _refit(model: Model, measurements: Measurements, old: Floats) -> Floats:
+def _refit(model: Model, measurements: Measurements, old: Floats, names: str) -> Floats:
     trials = measurements.fitted
     _provide_kernels(model, (trial.workload for trial in trials + measurements.left_out))
     timed = sum(len(trial.seconds) for trial in trials)
     known = sum(len(current_offers(model, trial, old)) for trial in trials)
     print(f"Fitting to {len(trials)} problems; this library has {known} of their {timed} schedules")
-    return fit(model, trials, old)
+    return fit(model, trials, old, names)
 
 
 def _run(options: argparse.Namespace, folder: Path) -> None:
@@ -134,8 +140,12 @@ def _run(options: argparse.Namespace, folder: Path) -> None:
     table = table_for(target, measurements.model, folder)
     old = np.array(list(table.prices.values()), float)
     with Model(library_for(target), measurements.device) as model:
+        if not any(are_fitted(model, options.prices)):
+            raise ValueError(
+                f"--prices {options.prices!r} matches no price of {table.name} that can be fitted"
+            )
         if options.refit:
-            new = _refit(model, measurements, old)
+            new = _refit(model, measurements, old, options.prices)
         else:
             new = _measure(options, model, measurements, old)
         found = list(regret.regrets(model, measurements.left_out, old, new))
@@ -153,7 +163,7 @@ def _run(options: argparse.Namespace, folder: Path) -> None:
     before, after = regret.means(found)
     print(f"The geometric mean is {before:.4f} with the old prices, and {after:.4f} with the new.")
     if writes and after <= before:
-        print(f"Wrote {write_table(measurements, new, folder)}")
+        print(f"Wrote {write_table(measurements, new, folder, options.prices)}")
     else:
         print("No prices were written.")
 

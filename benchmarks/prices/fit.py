@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 
 import numpy as np
 from scipy.linalg import qr
@@ -61,8 +62,11 @@ class _Residuals:
         return np.hstack([errors, _PICK_WEIGHT * self._losses * shortfalls])
 
 
-def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
-    """New prices, to three digits. Those that the trials do not determine stay as in `start`."""
+def fit(model: Model, trials: Sequence[Trial], start: Floats, names: str = "*") -> Floats:
+    """New prices, to three digits, for those whose `names` match.
+
+    The others, and those that the trials do not determine, stay as in `start`.
+    """
     offered = [(trial, current_offers(model, trial, start)) for trial in trials]
     problems = [_Residuals(model, trial, offers) for trial, offers in offered if offers]
     if not problems:
@@ -77,7 +81,7 @@ def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
             return np.hstack(list(each(lambda problem: problem(sets), problems)))
 
         # How well a price is known shows only where all of them fit.
-        every = np.eye(len(start))[_are_fitted(model)]
+        every = np.eye(len(start))[are_fitted(model, names)]
         move = _solve(residuals, every, np.zeros(len(start)))
         times = sum(len(offers) for _, offers in offered)
         noise = max(float(np.linalg.norm(residuals(move[None])) / times**0.5), _LEAST_NOISE)
@@ -95,11 +99,12 @@ def fit(model: Model, trials: Sequence[Trial], start: Floats) -> Floats:
     return np.where(free.any(axis=0), rounded, start)
 
 
-def _are_fitted(model: Model) -> list[bool]:
+def are_fitted(model: Model, names: str) -> list[bool]:
     """A GPU's `instruction` is the unit of its counts. Set free, it only drifts against them."""
     target = model.library.flavor.target
     return [
-        (target.backend, name) != ("gpu", "instruction") for name in table_for(target, "").prices
+        fnmatchcase(name, names) and (target.backend, name) != ("gpu", "instruction")
+        for name in table_for(target, "").prices
     ]
 
 

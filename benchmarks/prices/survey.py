@@ -31,6 +31,8 @@ class Survey:
     problems: Sequence[Workload]
     """Three at least. The time may run out first."""
     seconds: float
+    names: str = "*"
+    """Of the prices to fit."""
 
     def run(self, measurements: Measurements, old: Floats) -> Floats:
         """Fills `measurements`, and returns the new prices.
@@ -44,7 +46,7 @@ class Survey:
         for problems in rounds:
             measurements.fitted += self._trials(problems, [new])
             print(f"Fitting to {len(measurements.fitted)} problems", flush=True)
-            new = fit(self.model, measurements.fitted, old)
+            new = fit(self.model, measurements.fitted, old, self.names)
         print("Timing other problems, which the fit has not seen", flush=True)
         measurements.left_out += self._trials(left_out, [old, new])
         return new

@@ -11,7 +11,7 @@ from .measurements import Measurements
 from .model import Floats
 
 
-def write_table(measurements: Measurements, prices: Floats, folder: Path) -> Path:
+def write_table(measurements: Measurements, prices: Floats, folder: Path, names: str = "*") -> Path:
     """Into the file that names the device. One that only borrowed a file gets its own."""
     target, model = Target.parse(measurements.target), measurements.model
     old, own = table_for(target, model, folder), f"{target.platform}:{model}"
@@ -19,10 +19,10 @@ def write_table(measurements: Measurements, prices: Floats, folder: Path) -> Pat
     if own not in serves:
         name = "_".join([target.backend, *re.findall("[a-z0-9]+", model.lower())])
         serves, base = (own,), base or old.name
-    origin = (
-        f"python -m benchmarks.prices, from {len(measurements.fitted)} problems on "
-        f"{measurements.hardware}"
-    )
+    source = f"from {len(measurements.fitted)} problems on {measurements.hardware}"
+    origin = f"python -m benchmarks.prices, {source}"
+    if names != "*":
+        origin = f"{old.origin}; then {names}, {source}"
     header = {"format": FORMAT, "serves": serves, "origin": origin, "base": base}
     lines = [f"{key} = {json.dumps(value)}" for key, value in header.items() if value]
     lines += ["", "[prices]"]

@@ -26,18 +26,18 @@ def _forward(kernel: Kernel) -> Iterator[Tile]:
     vector = 16 // kernel.widest_item
     across = min(vector, 4)  # each of a vector's rows has statistics of its own
     singles = 2 if kernel.value_dtype == "f64" else 4
-    yield _tile("planes", 256, 4, vector, per_unit=3)
-    yield _tile("planes", 512, 4, vector, per_unit=1)
+    yield _tile("planes", 256, 4, vector, per_unit=4)
+    yield _tile("planes", 256, 8, vector, per_unit=3)
     yield _tile("planes", 256, 4 * singles, 1, per_unit=2)
     # Wider elements and an activation each take more registers.
     down = ({8: 8, 4: 6, 2: 6} if kernel.function else {8: 12, 4: 8, 2: 6})[vector]
     yield _tile("columns", 256, down, across, per_unit=2)
 
-    yield _tile("planes", 256, 2, vector, per_unit=4)
-    yield _tile("planes", 128, 6, vector, per_unit=5)  # for the many lengths of 3 * 2^n
-    yield _tile("planes", 256, 6, vector, per_unit=2)
-    yield _tile("planes", 128, 8, vector, per_unit=4)
-    yield _tile("planes", 256, 8, vector, per_unit=2)
+    yield _tile("planes", 256, 1, vector, per_unit=6)  # for rows of one vector
+    # These three suit the many lengths of 3 * 2^n.
+    yield _tile("planes", 256, 3, vector, per_unit=4)
+    yield _tile("planes", 128, 6, vector, per_unit=6)
+    yield _tile("planes", 256, 6, vector, per_unit=3)
     yield _tile("planes", 512, 8, vector, per_unit=1)
     yield _tile("planes", 256, 2 * singles, 1, per_unit=3)
     yield _tile("planes", 512, 3 * singles, 1, per_unit=1)

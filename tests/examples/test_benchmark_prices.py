@@ -196,6 +196,22 @@ def test_a_refit_from_the_file_gives_the_same_prices_a_file_of_their_own(
 
 
 @only("cuda:sm_90")
+def test_only_the_named_prices_are_fitted(imagined, folder, tmp_path, capsys):
+    every = imagined.survey(imagined.problems(30, ["batchnorm_forward"]))
+    names = np.array([*table_for(Target.parse("cuda:sm_90"), "sm_90").prices])
+    moved = names[every != imagined.old]
+    assert len(moved) > 1
+    one = fit(imagined.model, imagined.measurements.fitted, imagined.old, moved[0] + "*")
+    assert moved[0] in names[one != imagined.old]
+    assert all(name.startswith(moved[0]) for name in names[one != imagined.old])
+
+    imagined.measurements.save(tmp_path / "times.json")
+    with pytest.raises(SystemExit):
+        main(["--refit", str(tmp_path / "times.json"), "--prices", "row_*"], folder)
+    assert "'row_*' matches no price of gpu_hopper" in capsys.readouterr().err
+
+
+@only("cuda:sm_90")
 @pytest.mark.parametrize("is_better", [True, False])
 def test_a_devices_own_file_is_replaced_only_by_better_prices(
     imagined, is_better, folder, tmp_path

@@ -103,7 +103,7 @@ struct ThreadBits {
     const int lanes = (1 << wave_end) - (1 << low), waves = 1 << (high - wave_end);
     return {low, high, wave_end, (1 << (high - low)) - 1, lanes, waves, lanes & (waves - 1) << low};
   }
-  CKPY_INLINE int size() const { return last + 1; }
+  CKPY_INLINE int size() const { return 1 << (high - low); }
   CKPY_INLINE int rank_of(int thread) const { return thread >> low & last; }
   CKPY_INLINE bool meets() const { return waves > 1; }
   // The values that a block posts in shared memory, for each such group's sum.
@@ -124,11 +124,9 @@ constexpr bool gains_from_looking_ahead(Layout layout, int vector, bool holds, b
 // Whether a block takes several turns, so as to keep its sums or its parameters.
 CKPY_INLINE constexpr bool stays(int run, bool is_backward) { return is_backward || run == 1; }
 
-// Whether a thread asks, before the arithmetic on one of its loads, if the row has ended. A team
-// that is over twice too large is seldom chosen, and a question costs more than one element.
-CKPY_INLINE constexpr bool may_stop_at(int load, int loads, int vector) {
-  return 2 * load >= loads && load * vector % 4 == 0;
-}
+// Whether a thread of a block that does not stay asks, before the arithmetic on one of its loads,
+// if the row has ended. A team that is over twice too large is seldom chosen.
+CKPY_INLINE constexpr bool may_stop_at(int load, int loads) { return 2 * load >= loads; }
 
 // A team of threads holds a chunk of a row, and a block's teams take a turn's rows together. Block
 // b has chunk b % chunks, and every groups-th turn from b / chunks on.

@@ -101,6 +101,11 @@ struct Prices {
   double rows_load;        // for each load's address
   double rows_ahead_load;  // more, if it is fetched a turn ahead
   double rows_post_step;   // for each value of each step of the sum of dscale and dbias
+  // Instructions of a block that takes only one turn.
+  double rows_once_value;
+  double rows_once_setup;
+  double rows_once_load;  // also for one past the row's end
+  double rows_once_line;  // for each cache line that a wave's load touches
   // Wasted beside each contiguous piece: across rows, along one, and more if fetched ahead.
   double rows_across_bytes;
   double rows_straddle_bytes;  // more, if it straddles sectors

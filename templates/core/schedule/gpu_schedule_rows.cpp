@@ -178,12 +178,43 @@ class Planner {
            threads.meets() * (gatherers + (threads.waves >> gatherers));
   }
 
-  // Those whose arithmetic a thread does, on average.
-  double busy_loads(const GpuPlan& plan) const {
+  double exchange_instructions(const GpuPlan& plan) const {
+    return steps_of(plan.team) * own_rows_ * 2 * facts_.prices.rows_exchange_step;
+  }
+
+  // A thread's, in a block that takes one turn.
+  double instructions_once(const GpuPlan& plan) const {
+    const Prices& prices = facts_.prices;
     int least = 1;
-    while (least < facts_.loads && !may_stop_at(least, facts_.loads, spec_.vector)) ++least;
-    const double filled = double(form_.length) / plan.chunks.value / plan.spacing;
-    return larger<double>(least, filled);
+    while (least < facts_.loads && !may_stop_at(least, facts_.loads)) ++least;
+    const double loads =
+        larger<double>(least, double(form_.length) / plan.chunks.value / plan.spacing);
+    // Neighbouring teams' pieces are a row apart.
+    const double piece = double(plan.spacing * work_.item_bytes);
+    const double apart = larger(piece, smaller<double>(form_.length * work_.item_bytes, 128));
+    const double lines = double(kWaveSize) / plan.team.size() * apart / 128;
+    const double per_value = prices.rows_once_value + spec_.instructions * prices.variant_share;
+    return prices.rows_once_setup + facts_.loads * prices.rows_once_load +
+           exchange_instructions(plan) +
+           loads * (spec_.vector * per_value + lines * prices.rows_once_line);
+  }
+
+  // Likewise, in a block that stays.
+  double instructions_over(const GpuPlan& plan, double turns, int exchanges) const {
+    const Prices& prices = facts_.prices;
+    const double per_value =
+        (is_backward_ ? prices.rows_backward_value : prices.rows_forward_value) +
+        (spec_.vector == 1) * prices.rows_single_value + spec_.holds * prices.rows_held_value +
+        spec_.instructions * prices.variant_share;
+    const double per_load = prices.rows_load + plan.looks_ahead * prices.rows_ahead_load;
+    const double turn =
+        prices.rows_turn +
+        (spec_.layout == Layout::kStrided) * prices.rows_nested_turn * form_.rows.rank +
+        facts_.loads * (spec_.vector * per_value + (1 + is_backward_) * per_load) +
+        exchanges * exchange_instructions(plan);
+    const double posts =
+        sums_parameters(work_) * 2 * facts_.loads * (run_ + 1) * (steps_of(plan.peers) + 1);
+    return prices.rows_setup + posts * prices.rows_post_step + turns * turn;
   }
 
   double seconds(const GpuPlan& plan, int64_t turns, double resident) const {
@@ -196,19 +227,9 @@ class Planner {
     const bool meets = plan.team.meets();
     const bool moments = !is_backward_ || !has(work_, kInvStd);
     const int exchanges = moments + is_backward_;
-    const double per_value =
-        (is_backward_ ? prices.rows_backward_value : prices.rows_forward_value) +
-        (spec_.vector == 1) * prices.rows_single_value + spec_.holds * prices.rows_held_value +
-        spec_.instructions * prices.variant_share;
-    const double per_load = prices.rows_load + plan.looks_ahead * prices.rows_ahead_load;
-    const double turn =
-        prices.rows_turn +
-        (spec_.layout == Layout::kStrided) * prices.rows_nested_turn * form_.rows.rank +
-        busy_loads(plan) * spec_.vector * per_value + facts_.loads * (1 + is_backward_) * per_load +
-        exchanges * steps_of(plan.team) * own_rows_ * 2 * prices.rows_exchange_step;
-    const double posts =
-        sums_parameters(work_) * 2 * facts_.loads * (run_ + 1) * (steps_of(plan.peers) + 1);
-    const double setup = prices.rows_setup + posts * prices.rows_post_step;
+    const double instructions = stays(run_, is_backward_)
+                                    ? instructions_over(plan, block_turns, exchanges)
+                                    : instructions_once(plan);
     const double trips = 1 +
                          (block_turns - 1) * (plan.looks_ahead ? prices.rows_prefetched_trip : 1) +
                          block_turns * meets * exchanges *
@@ -220,7 +241,7 @@ class Planner {
     const auto pass = [&](double element_bytes) {
       const double bytes = double(plan.batch) * double(form_.length) * element_bytes * byte;
       return cost::seconds(facts_, {blocks, resident, bytes / blocks / efficiency(plan), trips,
-                                    facts_.block * (setup + block_turns * turn)});
+                                    facts_.block * instructions});
     };
     double total =
         prices.launch + batches * pass(work_.apply_bytes + !work_.applies * work_.accumulate_bytes);

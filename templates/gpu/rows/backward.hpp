@@ -98,7 +98,7 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
   const Supply<Tile, /*kIsBackward=*/true> supply(seat);
   const Affine<Tile> affine(seat);
 
-  seat.template each_turn</*kIsBackward=*/true>([&](const auto& row) {
+  seat.each_turn([&](const auto& row) {
     Elements x[kLoads], dy[kLoads];
     supply.take(kX, row, x), supply.take(kDy, row, dy);
     RowStatistics<Tile> statistics = supply.take_statistics(row);
@@ -166,7 +166,6 @@ CKPY_DEVICE void backward(const Params<typename Tile::T>& params) {
     const auto finish = [&](auto with_dsum) {
       CKPY_UNROLL
       for (int load = 0; load < kLoads; ++load) {
-        if (Tile::stops_at(load, loads)) break;
         const auto dx = Fields<T, kVector>::from([&](int at) {
           const T own = projections[at % kRows].dx(w[load * kVector + at], unit(load, at),
                                                    statistics[at % kRows].inv_std);

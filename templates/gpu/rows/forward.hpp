@@ -25,7 +25,7 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
   Supply<Tile, /*kIsBackward=*/false> supply(seat);
   const Affine<Tile> affine(seat);
 
-  seat.template each_turn</*kIsBackward=*/false>([&](const auto& row) {
+  seat.each_turn([&](const auto& row) {
     Elements x[kLoads];
     supply.take(kX, row, x);
     if (supply.has_second()) {
@@ -52,27 +52,27 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
     T y[kLoads * kVector];
     const auto result = seat.line(kResult, row);
     int stored = 0;
-    affine.each_load(
-        Stage::kIsRolled ? kLoads : result.loads, [&](int load, auto scale, auto bias) {
-          CKPY_UNROLL
-          for (int at = 0; at < kVector; ++at) {
-            const T unit = statistics[at % Tile::kRows].normalized(x[load][at]);
-            const T z = fma(unit, scale[at % Tile::kRun], bias[at % Tile::kRun]);
-            if constexpr (Stage::kIsRolled) {
-              y[load * kVector + at] = z;
-            } else {
-              y[load * kVector + at] = activation(z);
-            }
-          }
-          if constexpr (!Stage::kIsRolled) {
-            constexpr int kBurst =
-                Tile::kRun == 1 ? kLoads : larger<int>(1, kParameterBytes / (2 * sizeof(scale)));
-            const int end = load + 1;
-            x[load] = packed<X, kVector>(y + load * kVector);
-            if (end % kBurst == 0 || end == kLoads || may_stop_at(end, kLoads, kVector))
-              seat.store(result, x, stored, end), stored = end;
-          }
-        });
+    const int loads = Stage::kIsRolled ? kLoads : result.loads;
+    affine.each_load(loads, [&](int load, auto scale, auto bias) {
+      CKPY_UNROLL
+      for (int at = 0; at < kVector; ++at) {
+        const T unit = statistics[at % Tile::kRows].normalized(x[load][at]);
+        const T z = fma(unit, scale[at % Tile::kRun], bias[at % Tile::kRun]);
+        if constexpr (Stage::kIsRolled) {
+          y[load * kVector + at] = z;
+        } else {
+          y[load * kVector + at] = activation(z);
+        }
+      }
+      if constexpr (!Stage::kIsRolled) {
+        constexpr int kBurst =
+            Tile::kRun == 1 ? kLoads : larger<int>(1, kParameterBytes / (2 * sizeof(scale)));
+        const int end = load + 1;
+        x[load] = packed<X, kVector>(y + load * kVector);
+        if (end % kBurst == 0 || end == kLoads || Tile::may_stop_at(end))
+          seat.store(result, x, stored, end), stored = end;
+      }
+    });
     if constexpr (Stage::kIsRolled) {
       transform_rolled(y, y, [&](T, T z) { return activation(z); });
       CKPY_UNROLL

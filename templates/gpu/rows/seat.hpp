@@ -42,7 +42,8 @@ struct TileShape {
 };
 
 // A vector is a run of positions in one row; or, in columns, one position of several rows.
-template <class X_, class T_, Layout kLayout_, int kBlock_, int kVector_, int kLoads_, bool kHolds_>
+template <class X_, class T_, Layout kLayout_, int kBlock_, int kVector_, int kLoads_, bool kHolds_,
+          bool kIsBackward>
 struct Tile {
   using X = X_;
   using T = T_;
@@ -50,13 +51,14 @@ struct Tile {
   static constexpr int kBlock = kBlock_, kVector = kVector_, kLoads = kLoads_;
   static constexpr int kRows = kLayout == Layout::kColumns ? kVector : 1, kRun = kVector / kRows;
   static constexpr bool kHolds = kHolds_, kIsNested = kLayout == Layout::kStrided;
+  // Such a block has few waves to hide a branch behind, so it takes none to save instructions.
+  static constexpr bool kStays = stays(kRun, kIsBackward);
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
   using Elements = Vector<X, kVector>;
   using Index = Either<kIsNested, int64_t, uint32_t>;
 
-  // Whether a thread that has data for that many loads leaves out this one, and the rest.
-  CKPY_DEVICE static bool stops_at(int load, int loads) {
-    return may_stop_at(load, kLoads, kVector) && load >= loads;
+  CKPY_DEVICE static bool may_stop_at(int load) {
+    return !kStays && rows::may_stop_at(load, kLoads);
   }
 };
 
@@ -144,10 +146,10 @@ class Seat {
   }
 
   // Calls `visit(row)` for each turn, in every thread of the block.
-  template <bool kIsBackward, class Visit>
+  template <class Visit>
   CKPY_DEVICE void each_turn(Visit visit) const {
     // With a loop, all that can be moved out of it would come before the first load.
-    if constexpr (!stays(kRun, kIsBackward)) return visit(first_row());
+    if constexpr (!Tile::kStays) return visit(first_row());
     CKPY_NO_UNROLL
     for (Index first = first_of_block(); first < Index(params.end_row); first += turn_stride())
       visit(row_at(first + peer * kRows));
@@ -234,14 +236,7 @@ class Seat {
     return Index(params.first_row) + Index(group) * turn_rows();
   }
 
-  // On AMD, a branch between two tensors' loads would make the second wait for the first.
-  CKPY_DEVICE bool has_one_loop() const {
-#if defined(__HIP__)
-    return false;
-#else
-    return params.form.rows.rank == 1;
-#endif
-  }
+  CKPY_DEVICE bool has_one_loop() const { return !Tile::kStays && params.form.rows.rank == 1; }
 
   CKPY_DEVICE Row row_at(Index index) const {
     Row row;

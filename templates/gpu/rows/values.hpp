@@ -121,7 +121,7 @@ class Affine {
     auto next_scale = scales_(0, position, type), next_bias = biases_(0, position, type);
     CKPY_UNROLL
     for (int load = 0; load < Tile::kLoads; ++load) {
-      if (Tile::stops_at(load, loads)) break;
+      if (Tile::may_stop_at(load) && load >= loads) break;
       const auto scale = next_scale, bias = next_bias;
       if (load + 1 < Tile::kLoads)  // since no load moves ahead of a branch
         next_scale = scales_(load + 1, position, type),
@@ -147,7 +147,7 @@ CKPY_DEVICE Fields<T, 2 * Tile::kRows> sums_about(const Fields<T, Tile::kRows>& 
   Fields<T, 2 * kRows> sums{};
   CKPY_UNROLL
   for (int load = 0; load < Tile::kLoads; ++load) {
-    if (!kShifts && Tile::stops_at(load, loads)) break;
+    if (!kShifts && Tile::may_stop_at(load) && load >= loads) break;
     CKPY_UNROLL
     for (int at = 0; at < Tile::kVector; ++at) {
       const int row = at % kRows;
