@@ -80,14 +80,14 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def intercept(operator: torch.library.CustomOpDef, call: Callable[..., Any]) -> None:
-    """Python's calls of the operator become `call(dispatch, arguments)`, and `dispatch(*arguments)`
-    is what they were."""
+def intercept(operator: Any, call: Callable[..., Any]) -> None:
+    """Python's calls of the operator become `call(dispatch, arguments, options)`, where `dispatch`
+    is what they called before."""
     dispatch = operator._opoverload._op
 
     class Intercepted:
         def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-            return dispatch(*arguments, **options) if options else call(dispatch, arguments)
+            return call(dispatch, arguments, options)
 
         def __hash__(self) -> int:  # In some versions this is the operator's.
             return hash(dispatch)

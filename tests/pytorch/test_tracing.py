@@ -132,9 +132,9 @@ def test_eager_calls_skip_the_dispatcher():
     assert not any(name.startswith(("ck_py::", "aten::native_batch_norm")) for name in names)
 
 
-def test_compiled_code_skips_the_dispatcher():
+def test_inductors_code_skips_the_dispatcher():
     model = nn.Sequential(ckt.BatchNorm1d(4), ckt.GroupNorm(2, 4)).double()
-    traced = compiled(model)
+    traced = compiled(model, "inductor")
     for _ in range(2):  # PyTorch watches the first run
         traced(randn(4, 4, 3)).sum().backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import is_grad_enabled
-from torch.library import CustomOpDef, custom_op
+from torch.library import custom_op
 from torch.overrides import has_torch_function
 
 from .._private import intercept, is_traced
@@ -17,7 +17,7 @@ from .norm import Tensors
 
 def quick_operator(
     name: str, tensors_among: Callable[[tuple[Any, ...]], Tensors]
-) -> Callable[[Callable[..., Any]], CustomOpDef]:
+) -> Callable[[Callable[..., Any]], Any]:
     """`custom_op`, but plain tensors that need no gradient go straight to the function."""
     plain = Known[bool]()
 
@@ -31,10 +31,12 @@ def quick_operator(
         plain.note((), tensors, True)
         return True
 
-    def define(function: Callable[..., Any]) -> CustomOpDef:
-        def call(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-            is_direct = not is_grad_enabled() and is_plain(tensors_among(arguments))
-            return (function if is_direct else dispatch)(*arguments)
+    def define(function: Callable[..., Any]) -> Any:
+        def call(dispatch: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+            # Inductor gives `valid` by name.
+            tensors = (*tensors_among(arguments), *options.values())
+            is_direct = not is_grad_enabled() and is_plain(tensors)
+            return (function if is_direct else dispatch)(*arguments, **options)
 
         operator = custom_op(name, function, mutates_args=())
         intercept(operator, call)
