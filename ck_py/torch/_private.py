@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, _prims_common, distributed, nn
+from torch._library import custom_ops
 from torch.autograd import forward_ad
 from torch.nn.modules import batchnorm, conv, instancenorm
 from torch.nn.modules import module as hooks
@@ -17,6 +18,7 @@ BatchNorm = batchnorm._BatchNorm
 InstanceNorm = instancenorm._InstanceNorm
 LazyNorm = batchnorm._LazyNormBase
 Convolution = conv._ConvNd
+Operator = custom_ops.CustomOpDef
 
 TORCH_FUNCTIONS = torch._C._VariableFunctions
 suggest_memory_format = _prims_common.suggest_memory_format
@@ -80,7 +82,7 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def intercept(operator: Any, call: Callable[..., Any]) -> None:
+def intercept(operator: Operator, call: Callable[..., Any]) -> None:
     """Python's calls of the operator become `call(dispatch, arguments, options)`, where `dispatch`
     is what they called before."""
     dispatch = operator._opoverload._op

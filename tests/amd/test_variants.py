@@ -1,4 +1,6 @@
-"""The kernels that are built on demand: two tiles of each kind, in one build."""
+"""The kernels that are built on demand: two or three tiles of each kind, in one build."""
+
+from itertools import islice
 
 import pytest
 
@@ -12,7 +14,14 @@ from tests.support import builds
 
 def _drawn(kind, target, seed):
     own = set(instances_of(Kernel.parse(kind), target)) - set(catalog(target))
-    return sorted(own, key=lambda one: builds.lot(f"{target} {one.name}", seed))[:2]
+    drawn = sorted(own, key=lambda one: builds.lot(f"{target} {one.name}", seed))
+    # Vectors of a single word need code of their own.
+    word = (
+        one
+        for one in drawn
+        if one.tile.vector * one.kernel.widest_item == 4 != one.kernel.widest_item
+    )
+    return [*dict.fromkeys([*drawn[:2], *islice(word, 1)])]
 
 
 @pytest.mark.parametrize("kind", test_variants._KINDS)

@@ -10,14 +10,14 @@ from torch import is_grad_enabled
 from torch.library import custom_op
 from torch.overrides import has_torch_function
 
-from .._private import intercept, is_traced
+from .._private import Operator, intercept, is_traced
 from .known import Known
 from .norm import Tensors
 
 
 def quick_operator(
     name: str, tensors_among: Callable[[tuple[Any, ...]], Tensors]
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., Any]], Operator]:
     """`custom_op`, but plain tensors that need no gradient go straight to the function."""
     plain = Known[bool]()
 
@@ -31,7 +31,7 @@ def quick_operator(
         plain.note((), tensors, True)
         return True
 
-    def define(function: Callable[..., Any]) -> Any:
+    def define(function: Callable[..., Any]) -> Operator:
         def call(dispatch: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
             # Inductor gives `valid` by name.
             tensors = (*tensors_among(arguments), *options.values())

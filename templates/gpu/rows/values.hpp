@@ -27,7 +27,8 @@ CKPY_DEVICE void receive([[maybe_unused]] Vector<X, kSize> (&vectors)[kLoads]) {
   if constexpr (kSize > 1) {
     CKPY_UNROLL
     for (auto& vector : vectors) {
-      auto words = bit_cast<NativeWords<Vector<X, kSize>::kWords>>(vector);
+      constexpr int kWords = Vector<X, kSize>::kWords;  // no register takes a vector of one
+      auto words = bit_cast<Either<kWords == 1, uint32_t, NativeWords<kWords>>>(vector);
       pin(words);
       vector = bit_cast<Vector<X, kSize>>(words);
     }
