@@ -70,10 +70,13 @@ class Exchange {
     block_sync();
     const int span = group.waves << group.low, readers = group.gatherers | below;
     posts += (thread >> group.high) * span;
-    Fields<T, kCount> part = posts[thread & readers];
+    // Read as plain fields, a post would come a word at a time, with bank conflicts.
+    const auto read = [&](int first) -> Bundle<T, kCount> {
+      return posts[first + (thread & readers)];
+    };
+    Fields<T, kCount> part = read(0);
     CKPY_NO_UNROLL
-    for (int next = readers + 1; next < span; next += readers + 1)
-      part = part + posts[next + (thread & readers)];
+    for (int next = readers + 1; next < span; next += readers + 1) part = part + read(next);
     return sum_across(part, group.gatherers);
   }
 

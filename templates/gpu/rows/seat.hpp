@@ -51,7 +51,7 @@ struct Tile {
   static constexpr int kBlock = kBlock_, kVector = kVector_, kLoads = kLoads_;
   static constexpr int kRows = kLayout == Layout::kColumns ? kVector : 1, kRun = kVector / kRows;
   static constexpr bool kHolds = kHolds_, kIsNested = kLayout == Layout::kStrided;
-  // Such a block has few waves to hide a branch behind, so it takes none to save instructions.
+  // Such a block gains nothing from the branches that save others instructions.
   static constexpr bool kStays = stays(kRun, kIsBackward);
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
   using Elements = Vector<X, kVector>;
