@@ -112,17 +112,29 @@ struct ThreadBits {
 
 // All tiles but the strided one find a row by this many loops.
 constexpr int kGpuRowLoops = 3;
+CKPY_INLINE constexpr int regular_loops(int run) { return run > 1 ? 1 : 2; }
 constexpr int kGpuHelperBlock = 256;
-
-// The tiles that gain by fetching a turn ahead. Forward's whole vectors along a row do better with
-// a block for each turn, and beside held sums staged rows would leave no first cache.
-constexpr bool gains_from_looking_ahead(Layout layout, int vector, bool holds, bool is_backward) {
-  if (vector == 1) return !is_backward && layout != Layout::kStrided;
-  return is_backward ? !holds : layout == Layout::kColumns;
-}
+constexpr int kMergedBytes = 16;  // of dscale or dbias, for each team of that helper
 
 // Whether a block takes several turns, so as to keep its sums or its parameters.
 CKPY_INLINE constexpr bool stays(int run, bool is_backward) { return is_backward || run == 1; }
+
+// Where the rows that a tile fetches ahead of their turn wait.
+enum class Waiting { kNowhere, kInShared, kInRegisters, kInCache };
+constexpr int kMostTurnsAhead = 3;  // in shared memory, and otherwise one
+
+constexpr Waiting waiting_of(Layout layout, int vector, bool holds, bool is_backward) {
+  if (layout == Layout::kStrided) return Waiting::kNowhere;
+  // An element may be too small to copy asynchronously, and backward has no registers to spare.
+  if (vector == 1) return is_backward ? Waiting::kInCache : Waiting::kInRegisters;
+  if (holds) return Waiting::kInCache;  // its sums take the shared memory
+  return is_backward || layout == Layout::kColumns ? Waiting::kInShared : Waiting::kNowhere;
+}
+
+// The values that a block moves at once when it adds up its threads' dscale and dbias.
+CKPY_INLINE constexpr int piece_of(int run, int value_bytes) {
+  return smaller(run, 16 / value_bytes);
+}
 
 // Whether a thread of a block that does not stay asks, before the arithmetic on one of its loads,
 // if the row has ended. A team that is over twice too large is seldom chosen.
@@ -132,14 +144,19 @@ CKPY_INLINE constexpr bool may_stop_at(int load, int loads) { return 2 * load >=
 // b has chunk b % chunks, and every groups-th turn from b / chunks on.
 struct GpuPlan {
   bool can_start_early;
+  // Rows are whole, in few loops, and laid out alike in every tensor. Their statistics lie in the
+  // rows' order, and backward is given them and makes dx. A tile that can look ahead does so.
+  bool is_regular;
   ThreadBits team, peers;          // a thread's peers have its positions, in other rows
   int32_t spacing_shift, spacing;  // between a thread's loads, in positions
   Divisor chunks, loop_sizes[kGpuRowLoops - 1];
   int32_t groups;
-  int64_t batch;     // the rows that the workspace has states for, where they have several chunks
-  bool looks_ahead;  // a block stays, and fetches each turn's rows during the turn before
-  // In shared memory: each of two areas for posts, then what a tile holds, then the staged rows.
-  int32_t post_bytes, stage_at, shared_bytes;
+  int64_t batch;  // the rows that the workspace has states for, where they have several chunks
+  int32_t turns_ahead;  // how long before its turn a row is fetched
+  // In shared memory: each of two areas for posts, then what a tile holds, then a stage for each
+  // turn ahead. At the end dscale and dbias take the stages' place, so many runs at a time.
+  int32_t post_bytes, stage_at, stage_bytes, shared_bytes;
+  int32_t round_runs;
   // The teams that merge a row's chunks, and a position's groups.
   ThreadBits chunk_team, group_team;
   // The workspace has scale and bias as plain arrays, and then these.

@@ -95,6 +95,7 @@ struct Prices {
   double rows_single_value;
   double rows_held_value;
   double rows_turn;
+  double rows_irregular_turn;
   double rows_nested_turn;
   double rows_exchange_step;
   double rows_setup;
@@ -116,6 +117,7 @@ struct Prices {
   double rows_cut_launches;  // seconds for a further pass and its merge
   // Of the trip to memory that a turn waits for, what a prefetch leaves; and a barrier's wait.
   double rows_prefetched_trip;
+  double rows_cached_trip;  // if it goes only as far as the second cache
   double rows_barrier_trips;
   double rows_lone_barrier_trips;  // while a unit's only block waits, nothing else runs there
 };

@@ -7,6 +7,9 @@ namespace {
 
 // Long rows go in batches of this many chunks for each unit, which bounds the workspace.
 constexpr int64_t kBatchChunks = 1024;
+constexpr int64_t kMergingThreads = 512;  // for each unit, before rounding up
+// The shared memory that a block may add for the sum of its dscale and dbias.
+constexpr int kRoundBytes = 16 << 10;
 
 int shift_of(int64_t count) {
   int shift = 0;
@@ -27,7 +30,8 @@ class Planner {
         in_columns_(spec_.vector > 1 ? spec_.layout == Layout::kColumns
                                      : rows_are_innermost(work_)),
         own_rows_(in_columns_ ? spec_.vector : 1),
-        run_(spec_.vector / own_rows_) {}
+        run_(spec_.vector / own_rows_),
+        waiting_(waiting_of(spec_.layout, spec_.vector, spec_.holds, is_backward_)) {}
 
   Schedule plan() const {
     if (const char* reason = refusal()) return refused(reason);
@@ -36,9 +40,9 @@ class Planner {
         smaller(shift_of(facts_.block), shift_of(ceil_div<int64_t>(form_.length, run_)));
     Choice choice(work_.ways[0]);
     for (int shift = most; shift >= 0; --shift) {
-      for (int looks_ahead = 0; looks_ahead <= may_look_ahead(); ++looks_ahead) {
+      for (int ahead = 0; ahead <= most_turns_ahead(); ++ahead) {
         if (!choice.considers_next()) continue;
-        const Schedule offer = with_team(shift, looks_ahead);
+        const Schedule offer = with_team(shift, ahead);
         if (!offer.refusal && choice.takes(offer.seconds)) best = offer;
       }
     }
@@ -47,9 +51,9 @@ class Planner {
   }
 
  private:
-  bool may_look_ahead() const {
-    return (spec_.vector > 1 ? facts_.copies_are_async() : kPlatform != Platform::kHip) &&
-           gains_from_looking_ahead(spec_.layout, spec_.vector, spec_.holds, is_backward_);
+  int most_turns_ahead() const {
+    if (kPlatform == Platform::kHip || waiting_ == Waiting::kNowhere) return 0;
+    return waiting_ == Waiting::kInShared ? facts_.copies_are_async() * kMostTurnsAhead : 1;
   }
 
   const char* refusal() const {
@@ -76,7 +80,7 @@ class Planner {
     return nullptr;
   }
 
-  Schedule with_team(int shift, bool looks_ahead) const {
+  Schedule with_team(int shift, int turns_ahead) const {
     Schedule result;
     result.rows.form = form_;
     GpuPlan& plan = result.rows.gpu;
@@ -88,17 +92,8 @@ class Planner {
     for (int depth = 0; depth + 1 < kGpuRowLoops; ++depth)
       plan.loop_sizes[depth] = Divisor::of(form_.rows.loops[depth].size);
 
-    const int values = larger(plan.team.posts(facts_.block) * 2 * own_rows_,
-                              plan.peers.posts(facts_.block) * run_ * is_backward_);
-    plan.post_bytes = round_up(values * value_bytes(work_), 16);
-    plan.looks_ahead = looks_ahead;
-    plan.stage_at = 2 * plan.post_bytes +
-                    spec_.holds * facts_.block * facts_.loads * run_ * 2 * value_bytes(work_);
-    const int tensors = 1 + has(work_, kSecond);
-    const int staged_bytes = tensors * facts_.loads * spec_.vector * work_.item_bytes +
-                             is_backward_ * 2 * own_rows_ * value_bytes(work_);
-    plan.shared_bytes =
-        plan.stage_at + (looks_ahead && spec_.vector > 1) * facts_.block * staged_bytes;
+    plan.turns_ahead = turns_ahead;
+    lay_out_shared_memory(plan);
     const int64_t chunks =
         larger<int64_t>(ceil_div<int64_t>(form_.length, (facts_.loads * run_) << shift), 1);
     const int64_t most_blocks = max_blocks(facts_.block);
@@ -109,6 +104,8 @@ class Planner {
     const int64_t batch_turns =
         larger<int64_t>(facts_.device.units * kBatchChunks / chunks / turn_rows, 1);
     plan.chunks = Divisor::of(chunks);
+    plan.is_regular =
+        chunks == 1 && (turns_ahead > 0 || waiting_ == Waiting::kNowhere) && lies_regularly();
     plan.batch = chunks > 1 ? smaller(batch_turns * turn_rows, form_.count) : form_.count;
     const int64_t turns = ceil_div(plan.batch, turn_rows);
     const int64_t resident = int64_t(facts_.resident_blocks(plan.shared_bytes));
@@ -121,17 +118,55 @@ class Planner {
 
     const int helper = shift_of(kGpuHelperBlock);
     plan.chunk_team = bits(0, smaller(shift_of(chunks / 4), helper));
-    plan.group_team = bits(helper - smaller(shift_of(plan.groups / 8), helper - 3), helper);
+    // A thread takes at least four groups, and the threads should all be resident at once.
+    const int64_t pieces = larger<int64_t>(2 * form_.length * value_bytes(work_) / kMergedBytes, 1);
+    const int64_t sharers =
+        smaller<int64_t>(plan.groups / 4, facts_.device.units * kMergingThreads / pieces);
+    plan.group_team = bits(helper - smaller(shift_of(sharers), helper - 1), helper);
     result.workspace_size = lay_out_workspace(plan);
     result.seconds = seconds(plan, turns, double(resident));
     result.explanation.add("%ld blocks, %d threads a row, %ld rows a turn", plan.groups * chunks,
                            plan.team.size(), turn_rows);
-    if (looks_ahead) result.explanation.add(", fetched a turn ahead");
+    if (turns_ahead == 1) result.explanation.add(", fetched a turn ahead");
+    if (turns_ahead > 1) result.explanation.add(", fetched %ld turns ahead", turns_ahead);
     if (chunks > 1) {
       result.explanation.add("; rows in %ld chunks, %ld batches", chunks,
                              ceil_div(form_.count, larger<int64_t>(plan.batch, 1)));
     }
     return result;
+  }
+
+  bool lies_regularly() const {
+    const Walk<kTensors>& rows = form_.rows;
+    if (kPlatform == Platform::kHip || spec_.layout == Layout::kStrided) return false;
+    if (is_backward_ && !(has(work_, kInvStd) && has(work_, kResult))) return false;
+    bool holds = rows.rank <= regular_loops(run_);
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      if (!has(work_, tensor)) continue;
+      const bool is_statistic = tensor >= kMean;
+      holds &= is_statistic || form_.positions.step(tensor) == form_.positions.step(kX);
+      int64_t dense = value_bytes(work_);
+      for (int depth = 0; depth < rows.rank; dense *= rows.loops[depth++].size) {
+        const auto& loop = rows.loops[depth];
+        holds &= loop.size == 1 || loop.stride[tensor] == (is_statistic ? dense : loop.stride[kX]);
+      }
+    }
+    return holds;
+  }
+
+  void lay_out_shared_memory(GpuPlan& plan) const {
+    const int value = value_bytes(work_), runs = 2 * facts_.loads;
+    const int run_bytes = facts_.block * run_ * value;
+    plan.post_bytes = round_up(plan.team.posts(facts_.block) * 2 * own_rows_ * value, 16);
+    plan.stage_at = 2 * plan.post_bytes + spec_.holds * runs * run_bytes;
+    const int vectors = (1 + has(work_, kSecond)) * facts_.loads;
+    plan.stage_bytes = facts_.block * (vectors * spec_.vector * work_.item_bytes +
+                                       is_backward_ * 2 * own_rows_ * value);
+    const int staged = (waiting_ == Waiting::kInShared) * plan.turns_ahead * plan.stage_bytes;
+    plan.round_runs = larger(smaller(larger(staged, kRoundBytes) / run_bytes, runs), 1);
+    const int round =
+        plan.round_runs * run_bytes + plan.peers.size() * piece_of(run_, value) * value;
+    plan.shared_bytes = plan.stage_at + larger(staged, sums_parameters(work_) * round);
   }
 
   size_t lay_out_workspace(GpuPlan& plan) const {
@@ -166,7 +201,7 @@ class Planner {
                       straddles * prices.rows_straddle_bytes);
     }
     // The thread's other loads take the rest of the line, unless they bypass the first cache.
-    const bool bypasses = plan.looks_ahead && spec_.vector > 1;
+    const bool bypasses = plan.turns_ahead > 0 && waiting_ == Waiting::kInShared;
     return bytes / (bytes + 0.25 * larger(32 - bytes, 0.0) + prices.rows_along_bytes +
                     bypasses * prices.rows_ahead_bytes);
   }
@@ -185,8 +220,7 @@ class Planner {
   // A thread's, in a block that takes one turn.
   double instructions_once(const GpuPlan& plan) const {
     const Prices& prices = facts_.prices;
-    int least = 1;
-    while (least < facts_.loads && !may_stop_at(least, facts_.loads)) ++least;
+    const int least = (facts_.loads + 1) / 2;  // see may_stop_at
     const double loads =
         larger<double>(least, double(form_.length) / plan.chunks.value / plan.spacing);
     // Neighbouring teams' pieces are a row apart.
@@ -206,15 +240,23 @@ class Planner {
         (is_backward_ ? prices.rows_backward_value : prices.rows_forward_value) +
         (spec_.vector == 1) * prices.rows_single_value + spec_.holds * prices.rows_held_value +
         spec_.instructions * prices.variant_share;
-    const double per_load = prices.rows_load + plan.looks_ahead * prices.rows_ahead_load;
+    const double per_load = prices.rows_load + (plan.turns_ahead > 0) * prices.rows_ahead_load;
     const double turn =
-        prices.rows_turn +
+        prices.rows_turn + !plan.is_regular * prices.rows_irregular_turn +
         (spec_.layout == Layout::kStrided) * prices.rows_nested_turn * form_.rows.rank +
         facts_.loads * (spec_.vector * per_value + (1 + is_backward_) * per_load) +
         exchanges * exchange_instructions(plan);
+    const double rounds = ceil_div(2 * facts_.loads, plan.round_runs);
     const double posts =
-        sums_parameters(work_) * 2 * facts_.loads * (run_ + 1) * (steps_of(plan.peers) + 1);
+        sums_parameters(work_) * (2 * facts_.loads * run_ + rounds * plan.peers.size());
     return prices.rows_setup + posts * prices.rows_post_step + turns * turn;
+  }
+
+  // Of a trip to memory, what a later turn waits for.
+  double trip_share(const GpuPlan& plan) const {
+    if (plan.turns_ahead == 0) return 1;
+    if (waiting_ == Waiting::kInCache) return facts_.prices.rows_cached_trip;
+    return facts_.prices.rows_prefetched_trip / plan.turns_ahead;
   }
 
   double seconds(const GpuPlan& plan, int64_t turns, double resident) const {
@@ -230,13 +272,12 @@ class Planner {
     const double instructions = stays(run_, is_backward_)
                                     ? instructions_over(plan, block_turns, exchanges)
                                     : instructions_once(plan);
-    const double trips = 1 +
-                         (block_turns - 1) * (plan.looks_ahead ? prices.rows_prefetched_trip : 1) +
+    const double trips = 1 + (block_turns - 1) * trip_share(plan) +
                          block_turns * meets * exchanges *
                              (resident > facts_.device.units ? prices.rows_barrier_trips
                                                              : prices.rows_lone_barrier_trips);
     const bool waits_across =
-        block_turns > 1 && !plan.looks_ahead && own_rows_ > 1 && !is_backward_;
+        block_turns > 1 && plan.turns_ahead == 0 && own_rows_ > 1 && !is_backward_;
     const double byte = waits_across ? prices.rows_waiting_byte : 1;
     const auto pass = [&](double element_bytes) {
       const double bytes = double(plan.batch) * double(form_.length) * element_bytes * byte;
@@ -263,6 +304,7 @@ class Planner {
   const Form form_;
   const bool is_backward_, in_columns_;
   const int own_rows_, run_;  // of a vector
+  const Waiting waiting_;
 };
 
 }  // namespace

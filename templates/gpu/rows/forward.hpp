@@ -23,7 +23,7 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
   Exchange<Tile::kBlock> exchange(params.geometry.post_bytes);
   await_earlier_kernels();
   Supply<Tile, /*kIsBackward=*/false> supply(seat);
-  const Affine<Tile> affine(seat);
+  const Affine<Tile, Stage> affine(seat);
 
   seat.each_turn([&](const auto& row) {
     Elements x[kLoads];
@@ -38,7 +38,7 @@ CKPY_DEVICE void forward(const Params<typename Tile::T>& params) {
             Fields<T, kVector>::from([&](int at) { return x[load][at] + addend[load][at]; });
         x[load] = packed<X, kVector>(sum.field);
       }
-      if (params.data[kSum] != nullptr && params.phase != Phase::kMoments)
+      if (params.data[kSum] != nullptr && seat.phase() != Phase::kMoments)
         seat.store(seat.line(kSum, row), x);
     }
     supply.go_on_from(row);

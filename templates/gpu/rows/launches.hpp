@@ -53,38 +53,48 @@ CKPY_DEVICE void merge_chunks(const Params<T>& params, Exchange<kGpuHelperBlock>
   }
 }
 
+// An item is a piece of dscale or of dbias. The last may reach into the padding of the partials.
 template <class T>
 CKPY_DEVICE void merge_groups(const Params<T>& params, Exchange<kGpuHelperBlock>& exchange,
-                              int64_t position, bool exists) {
+                              int64_t item, bool exists) {
+  constexpr int kPiece = kMergedBytes / sizeof(T);
+  constexpr int kBatch = 8;  // so that one trip to the cache is mostly enough
+  using Piece = Bundle<T, kPiece>;
   const GpuPlan& plan = params.geometry;
-  const int member = plan.group_team.rank_of(thread_index()), groups = exists * plan.groups;
-  // Where only one is wanted, it is read twice.
-  const T* dscale = in_global_memory(params.partials[params.partials[0] == nullptr]);
-  const T* dbias = in_global_memory(params.partials[params.partials[1] != nullptr]);
-  Fields<T, 2> sums{};
-  constexpr int kBatch = 64 / sizeof(T);  // so that one trip to the cache is mostly enough
+  const ThreadBits& team = plan.group_team;
+  const bool is_dbias = item * kPiece >= plan.position_pitch;
+  const int64_t position = item * kPiece - is_dbias * plan.position_pitch;
+  const T* const partials = is_dbias ? params.partials[1] : params.partials[0];
+  const bool is_wanted = exists && params.args.has(is_dbias ? CKPY_DBIAS : CKPY_DSCALE) &&
+                         position < params.form.length;
+  const int member = team.rank_of(thread_index()), groups = is_wanted * plan.groups;
+  Fields<T, kPiece> sums{};
   CKPY_NO_UNROLL
-  for (int first = member; first < groups; first += kBatch * plan.group_team.size()) {
-    Fields<T, 2> batch[kBatch] = {};
+  for (int first = member; first < groups; first += kBatch * team.size()) {
+    Piece batch[kBatch] = {};
     CKPY_UNROLL
     for (int index = 0; index < kBatch; ++index) {
-      const int group = first + index * plan.group_team.size();
+      const int group = first + index * team.size();
       const int64_t at = group * plan.position_pitch + position;
-      if (group < groups) batch[index] = {{dscale[at], dbias[at]}};
+      if (group < groups) batch[index] = global(reinterpret_cast<const Piece*>(partials + at));
     }
     CKPY_UNROLL
-    for (const auto& pair : batch) sums = sums + pair;
+    for (const Piece& piece : batch) sums = sums + piece;
   }
-  sums = exchange.sum(sums, plan.group_team);
-  if (!exists || member != 0) return;
-  const auto place = params.form.parameters.at(position);
-  const auto write = [&](Parameter parameter, ckpy_role role, T sum) {
-    const Args& args = params.args;
-    if (args.has(role))
-      store_real(in_global_memory(args.data[role] + place.offset[parameter]), args.dtype[role],
-                 sum);
+  sums = exchange.sum(sums, team);
+  if (!is_wanted) return;
+  const auto write = [&](Parameter parameter, ckpy_role role, int64_t position, T sum) {
+    const int64_t offset = params.form.parameters.at(position).offset[parameter];
+    store_real(in_global_memory(params.args.data[role] + offset), params.args.dtype[role], sum);
   };
-  write(kDscale, CKPY_DSCALE, sums[0]), write(kDbias, CKPY_DBIAS, sums[1]);
+  CKPY_NO_UNROLL
+  for (int at = member; at < smaller<int64_t>(kPiece, params.form.length - position);
+       at += team.size()) {
+    T sum = 0;
+    sums.for_each([&](T value, int index) { sum = index == at ? value : sum; });
+    is_dbias ? write(kDbias, CKPY_DBIAS, position + at, sum)
+             : write(kDscale, CKPY_DSCALE, position + at, sum);
+  }
 }
 
 // A chore has many items, and a team of threads for each.
@@ -97,7 +107,8 @@ struct Items {
     if (params.chore == Chore::kMergeChunks)
       return {params.end_row - params.first_row, params.geometry.chunk_team};
     if (params.chore == Chore::kMergeGroups)
-      return {params.form.length, params.geometry.group_team};
+      return {params.geometry.position_pitch * 2 * int64_t(sizeof(T)) / kMergedBytes,
+              params.geometry.group_team};
     return {params.form.length, ThreadBits{}};
   }
   CKPY_INLINE int per_block() const { return kGpuHelperBlock >> (team.high - team.low); }
@@ -183,6 +194,8 @@ Failure launch_passes(Kernel pass, Kernel helper, const TileShape& tile, const L
   params.geometry = plan, params.form = form, params.args = args;
   for (int tensor = 0; tensor < kTensors; ++tensor)
     params.data[tensor] = args.data[(is_backward ? kBackwardRoles : kForwardRoles)[tensor]];
+  const uintptr_t statistics = uintptr_t(params.data[kMean]) | uintptr_t(params.data[kInvStd]);
+  params.geometry.is_regular &= statistics % (tile.rows * sizeof(T)) == 0;
   params.epsilon = T(args.scalar[CKPY_EPSILON]);
   params.share = 1 / T(larger<int64_t>(form.length, 1));
   params.chunk_length = plan.team.size() * tile.positions;

@@ -43,7 +43,7 @@ struct TileShape {
 
 // A vector is a run of positions in one row; or, in columns, one position of several rows.
 template <class X_, class T_, Layout kLayout_, int kBlock_, int kVector_, int kLoads_, bool kHolds_,
-          bool kIsBackward>
+          bool kIsBackward, bool kIsRegular_ = false>
 struct Tile {
   using X = X_;
   using T = T_;
@@ -51,9 +51,12 @@ struct Tile {
   static constexpr int kBlock = kBlock_, kVector = kVector_, kLoads = kLoads_;
   static constexpr int kRows = kLayout == Layout::kColumns ? kVector : 1, kRun = kVector / kRows;
   static constexpr bool kHolds = kHolds_, kIsNested = kLayout == Layout::kStrided;
-  // Such a block gains nothing from the branches that save others instructions.
   static constexpr bool kStays = stays(kRun, kIsBackward);
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
+  static constexpr Waiting kWaiting = waiting_of(kLayout, kVector, kHolds, kIsBackward);
+  // The same tile, for a plan that is regular.
+  using Regular = Tile<X, T, kLayout, kBlock, kVector, kLoads, kHolds, kIsBackward, true>;
+  static constexpr bool kIsRegular = kIsRegular_;
   using Elements = Vector<X, kVector>;
   using Index = Either<kIsNested, int64_t, uint32_t>;
 
@@ -61,6 +64,18 @@ struct Tile {
     return !kStays && rows::may_stop_at(load, kLoads);
   }
 };
+
+// Calls `visit(tile)` with the form of a tile that suits the plan. A turn is a chain of waits, to
+// which each branch on the plan adds, so the regular form knows the answers.
+template <class Tile, class Visit>
+CKPY_DEVICE void with_form_of([[maybe_unused]] const GpuPlan& plan, Visit visit) {
+#if !defined(__HIP__)
+  if constexpr (!Tile::kIsNested) {
+    if (plan.is_regular) return visit(typename Tile::Regular{});
+  }
+#endif
+  visit(Tile{});
+}
 
 template <class Function_, bool kActivates_, bool kIsRolled_>
 struct Stage {
@@ -103,13 +118,14 @@ class Seat {
   using Index = typename Tile::Index;
   using Elements = typename Tile::Elements;
   static constexpr int kLoads = Tile::kLoads, kRows = Tile::kRows, kRun = Tile::kRun;
+  static constexpr int kLoops = Tile::kIsRegular ? regular_loops(kRun) : kGpuRowLoops;
 
   // The first of a thread's rows in one turn.
   struct Row {
     Index index;
     bool exists;
     int loads;  // that have data
-    Either<Tile::kIsNested, Walk<kTensors>::Place, Fields<uint32_t, kGpuRowLoops>> place;
+    Either<Tile::kIsNested, Walk<kTensors>::Place, Fields<uint32_t, kLoops>> place;
   };
 
   const Params<T>& params;
@@ -122,8 +138,8 @@ class Seat {
       : params(params),
         member(params.geometry.team.rank_of(thread_index())),
         peer(params.geometry.peers.rank_of(thread_index())),
-        group(params.geometry.chunks.quotient(block_index())),
-        chunk(block_index() - group * params.geometry.chunks.value),
+        group(Tile::kIsRegular ? block_index() : params.geometry.chunks.quotient(block_index())),
+        chunk(Tile::kIsRegular ? 0 : block_index() - group * params.geometry.chunks.value),
         first_position(Index(chunk) * params.chunk_length + member * kRun),
         loads((chunk_size() - member * kRun + spacing() - 1) >> params.geometry.spacing_shift) {
     if constexpr (Tile::kIsNested) {
@@ -133,7 +149,10 @@ class Seat {
     }
   }
 
+  CKPY_DEVICE Phase phase() const { return Tile::kIsRegular ? Phase::kWhole : params.phase; }
+
   CKPY_DEVICE int chunk_size() const {
+    if constexpr (Tile::kIsRegular) return int(params.form.length);
     const Index rest = Index(params.form.length) - Index(chunk) * params.chunk_length;
     return int(smaller(rest, Index(params.chunk_length)));
   }
@@ -155,8 +174,12 @@ class Seat {
       visit(row_at(first + peer * kRows));
   }
 
-  CKPY_DEVICE Row first_row() const { return row_at(first_of_block() + peer * kRows); }
-  CKPY_DEVICE Row row_after(const Row& row) const { return row_at(row.index + turn_stride()); }
+  CKPY_DEVICE Row first_row(int turn = 0) const {
+    return row_at(first_of_block() + peer * kRows + turn * turn_stride());
+  }
+  CKPY_DEVICE Row row_after(const Row& row, int turns = 1) const {
+    return row_at(row.index + turns * turn_stride());
+  }
 
   // Where a thread's loads of one row lie in one tensor.
   struct Line {
@@ -169,7 +192,8 @@ class Seat {
   CKPY_DEVICE Line line(Tensor tensor, const Row& row) const {
     char* const start = params.data[tensor] + offset(tensor, row);
     if constexpr (Tile::kIsNested) return {tensor, start, 0, afresh(row.loads)};
-    const int64_t step = kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(tensor);
+    const int64_t step =
+        kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(model(tensor));
     return {tensor, start + first_position * step, step * spacing(), afresh(row.loads)};
   }
 
@@ -195,6 +219,8 @@ class Seat {
 
   // Of the thread's `index`-th row.
   CKPY_DEVICE char* statistic(Tensor tensor, const Row& row, int index) const {
+    if constexpr (Tile::kIsRegular)
+      return in_global_memory(params.data[tensor] + (uint64_t(row.index) + index) * sizeof(T));
     return in_global_memory(params.data[tensor] + offset(tensor, row) +
                             index * params.form.rows.step(tensor));
   }
@@ -233,10 +259,11 @@ class Seat {
   CKPY_DEVICE int turn_rows() const { return params.geometry.peers.size() * kRows; }
   CKPY_DEVICE Index turn_stride() const { return Index(params.geometry.groups) * turn_rows(); }
   CKPY_DEVICE Index first_of_block() const {
-    return Index(params.first_row) + Index(group) * turn_rows();
+    return (Tile::kIsRegular ? 0 : Index(params.first_row)) + Index(group) * turn_rows();
   }
 
-  CKPY_DEVICE bool has_one_loop() const { return !Tile::kStays && params.form.rows.rank == 1; }
+  // The tensor whose strides serve.
+  CKPY_DEVICE static Tensor model(Tensor tensor) { return Tile::kIsRegular ? kX : tensor; }
 
   CKPY_DEVICE Row row_at(Index index) const {
     Row row;
@@ -244,17 +271,15 @@ class Seat {
     row.loads = row.exists ? loads : 0;
     if constexpr (Tile::kIsNested) {
       row.place = params.form.rows.at(row.exists ? index : 0);
-    } else if (has_one_loop()) {
-      row.place = {{index}};
     } else {
       CKPY_UNROLL
-      for (int depth = 0; depth + 1 < kGpuRowLoops; ++depth) {
+      for (int depth = 0; depth + 1 < kLoops; ++depth) {
         const Divisor& size = params.geometry.loop_sizes[depth];
         const uint32_t rest = size.quotient(index);
         row.place[depth] = index - rest * size.value;
         index = rest;
       }
-      row.place[kGpuRowLoops - 1] = index;
+      row.place[kLoops - 1] = index;
     }
     return row;
   }
@@ -263,11 +288,10 @@ class Seat {
     if constexpr (Tile::kIsNested) {
       return row.place.offset[tensor];
     } else {
-      int64_t bytes = row.place[0] * params.form.rows.step(tensor);
-      if (has_one_loop()) return bytes;
+      int64_t bytes = 0;
       CKPY_UNROLL
-      for (int depth = 1; depth < kGpuRowLoops; ++depth)
-        bytes += row.place[depth] * params.form.rows.loops[depth].stride[tensor];
+      for (int depth = 0; depth < kLoops; ++depth)
+        bytes += row.place[depth] * params.form.rows.loops[depth].stride[model(tensor)];
       return bytes;
     }
   }

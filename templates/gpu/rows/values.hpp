@@ -49,32 +49,31 @@ CKPY_DEVICE void forget_widened([[maybe_unused]] Vector<X, kSize> (&vectors)[kLo
   }
 }
 
-// Scale or bias at a thread's positions. Single values stay in registers, and runs come from the
-// first cache each time.
-template <class Tile, Parameter kParameter>
+// Scale or bias at a thread's positions. They are kept in registers, or else come from the first
+// cache each time.
+template <class Tile, Parameter kParameter, bool kKeeps>
 class Coefficients {
  public:
   using T = typename Tile::T;
   static constexpr int kLoads = Tile::kLoads, kRun = Tile::kRun;
 
   CKPY_DEVICE explicit Coefficients(const Seat<Tile>& seat) : seat_(seat) {
-    if constexpr (kRun == 1) {
+    if constexpr (kKeeps) {
       if (data() == nullptr) {
-        kept_ = Fields<T, kLoads>::from([](int) { return kAbsent; });
+        kept_ = Kept::from([](int) { return absent(); });
       } else {
-        kept_ = seat.params.are_wide ? singles<T>() : singles<typename Tile::X>();
+        kept_ = seat.params.are_wide ? read_all<T>() : read_all<typename Tile::X>();
       }
     }
   }
 
   template <class Element>
   CKPY_DEVICE auto operator()(int load, typename Tile::Index first, Element) const {
-    if constexpr (kRun == 1) {
-      return Fields<T, 1>{{kept_[load]}};
+    if constexpr (kKeeps) {
+      return kept_[load];
     } else {
       using Run = Vector<Element, kRun>;
-      const auto absent = Fields<T, kRun>::from([](int) { return kAbsent; });
-      Run run = kParameter == kScale ? packed<Element, kRun>(absent.field) : Run{};
+      Run run = kParameter == kScale ? packed<Element, kRun>(absent().field) : Run{};
       const char* address = data() + uint64_t(first + load * seat_.spacing()) * sizeof(Element);
       pin(address);  // as in Seat::each_address
       if (load < (data() == nullptr ? 0 : seat_.loads)) run = Run::load(address, Cache::kKeep);
@@ -83,23 +82,36 @@ class Coefficients {
   }
 
  private:
-  static constexpr T kAbsent = kParameter == kScale;
+  using Kept = Fields<Fields<T, kRun>, kKeeps ? kLoads : 1>;
+
+  CKPY_DEVICE static Fields<T, kRun> absent() {
+    return Fields<T, kRun>::from([](int) { return T(kParameter == kScale); });
+  }
 
   CKPY_DEVICE const char* data() const { return seat_.params.parameters[kParameter]; }
 
   template <class Element>
-  CKPY_DEVICE Fields<T, kLoads> singles() const {
-    return Fields<T, kLoads>::from([&](int load) {
-      return T(widen(global(reinterpret_cast<const Element*>(data()) + seat_.position(load))));
+  CKPY_DEVICE Kept read_all() const {
+    return Kept::from([&](int load) {
+      const char* address = data() + uint64_t(seat_.position(load)) * sizeof(Element);
+      const auto run = Vector<Element, kRun>::load(in_global_memory(address), Cache::kKeep);
+      return Fields<T, kRun>::from([&](int at) { return T(run[at]); });
     });
   }
 
   const Seat<Tile>& seat_;
-  Fields<T, kRun == 1 ? kLoads : 1> kept_;
+  Kept kept_;
 };
 
-template <class Tile>
+template <class Tile, class Stage>
 class Affine {
+  // Only backward's runs stay. Without an activation it needs no bias, and may have room for scale
+  // beside the gradient and the two sums.
+  static constexpr int kBytes =
+      Tile::kLoads * Tile::kRun * sizeof(typename Tile::T) * (Tile::kHolds ? 2 : 4);
+  static constexpr bool kKeeps =
+      Tile::kRun == 1 || (Tile::kStays && Tile::kIsRegular && !Stage::kActivates && kBytes <= 384);
+
  public:
   CKPY_DEVICE explicit Affine(const Seat<Tile>& seat) : seat_(seat), scales_(seat), biases_(seat) {}
 
@@ -107,7 +119,7 @@ class Affine {
   template <class Visit>
   CKPY_DEVICE void each_load(int loads, Visit visit) const {
     // A branch on the type at each load would make it wait for the one before.
-    if constexpr (Tile::kRun > 1 && sizeof(typename Tile::X) == 2) {
+    if constexpr (!kKeeps && sizeof(typename Tile::X) == 2) {
       if (!seat_.params.are_wide) return each_load_as(typename Tile::X{}, loads, visit);
     }
     each_load_as(typename Tile::T{}, loads, visit);
@@ -118,7 +130,7 @@ class Affine {
   CKPY_DEVICE void each_load_as(Element type, int loads, Visit visit) const {
     // Kept from turn to turn, the addresses would take too many registers.
     auto position = seat_.first_position;
-    if constexpr (Tile::kRun > 1) pin(position);
+    if constexpr (!kKeeps) pin(position);
     auto next_scale = scales_(0, position, type), next_bias = biases_(0, position, type);
     CKPY_UNROLL
     for (int load = 0; load < Tile::kLoads; ++load) {
@@ -132,8 +144,8 @@ class Affine {
   }
 
   const Seat<Tile>& seat_;
-  const Coefficients<Tile, kScale> scales_;
-  const Coefficients<Tile, kBias> biases_;
+  const Coefficients<Tile, kScale, kKeeps> scales_;
+  const Coefficients<Tile, kBias, kKeeps> biases_;
 };
 
 // The sums over a team's chunk of each row: of the distances from a shift, and then of their
@@ -170,7 +182,7 @@ CKPY_DEVICE Fields<T, 2 * Tile::kRows> moments_of(const Seat<Tile>& seat,
   const Params<T>& params = seat.params;
   const bool centers = params.form.centers;
   const T share =
-      params.phase == Phase::kWhole ? params.share : one_over_count(T(seat.chunk_size()));
+      seat.phase() == Phase::kWhole ? params.share : one_over_count(T(seat.chunk_size()));
   Fields<T, kRows> shift{};
   Fields<T, 2 * kRows> sums = sums_about<false>(shift, seat, exchange, x);
   CKPY_NO_UNROLL
@@ -202,14 +214,14 @@ CKPY_DEVICE bool find_statistics(const Seat<Tile>& seat, const typename Seat<Til
                                  RowStatistics<Tile>& statistics) {
   using T = typename Tile::T;
   const Params<T>& params = seat.params;
-  if (params.phase > Phase::kMoments) {
+  if (seat.phase() > Phase::kMoments) {
     statistics = {};
     if (row.exists)
       statistics.for_each([&](auto& one, int index) { one = seat.state(row, index).statistics; });
     return true;
   }
   const auto moments = moments_of(seat, exchange, x);
-  if (params.phase == Phase::kMoments) return seat.post_chunk(row, moments), false;
+  if (seat.phase() == Phase::kMoments) return seat.post_chunk(row, moments), false;
   statistics.for_each([&](auto& one, int index) {
     const T variance = moments[Tile::kRows + index] * params.share;
     one = Statistics<T>::of(moments[index], row.exists ? variance : infinity<T>(), params.epsilon);
