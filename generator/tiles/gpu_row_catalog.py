@@ -40,7 +40,9 @@ def _forward(kernel: Kernel) -> Iterator[Tile]:
     yield _tile("planes", 256, 6, vector, per_unit=3)
     yield _tile("planes", 512, 8, vector, per_unit=1)
     yield _tile("planes", 256, 2 * singles, 1, per_unit=3)
+    yield _tile("planes", 256, 3 * singles, 1, per_unit=3)
     yield _tile("planes", 512, 3 * singles, 1, per_unit=1)
+    yield _tile("columns", 512, down, across, per_unit=1)
     if vector > 2:  # for even lengths
         yield _tile("planes", 256, 8, 2, per_unit=3)
         yield _tile("columns", 256, 12, 2, per_unit=3 if down == 12 else 2)

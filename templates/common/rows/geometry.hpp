@@ -113,6 +113,8 @@ struct ThreadBits {
 // All tiles but the strided one find a row by this many loops.
 constexpr int kGpuRowLoops = 3;
 CKPY_INLINE constexpr int regular_loops(int run) { return run > 1 ? 1 : 2; }
+// Those of a thread's loads that lie within any regular row. Single elements are the ones to gain.
+CKPY_INLINE constexpr int sure_loads(int vector, int loads) { return vector == 1 ? loads / 2 : 0; }
 constexpr int kGpuHelperBlock = 256;
 constexpr int kMergedBytes = 16;  // of dscale or dbias, for each team of that helper
 
@@ -121,13 +123,12 @@ CKPY_INLINE constexpr bool stays(int run, bool is_backward) { return is_backward
 
 // Where the rows that a tile fetches ahead of their turn wait.
 enum class Waiting { kNowhere, kInShared, kInRegisters, kInCache };
-constexpr int kMostTurnsAhead = 3;  // in shared memory, and otherwise one
+constexpr int kMostTurnsAhead = 2;
 
-constexpr Waiting waiting_of(Layout layout, int vector, bool holds, bool is_backward) {
+constexpr Waiting waiting_of(Layout layout, int vector, bool is_backward) {
   if (layout == Layout::kStrided) return Waiting::kNowhere;
   // An element may be too small to copy asynchronously, and backward has no registers to spare.
   if (vector == 1) return is_backward ? Waiting::kInCache : Waiting::kInRegisters;
-  if (holds) return Waiting::kInCache;  // its sums take the shared memory
   return is_backward || layout == Layout::kColumns ? Waiting::kInShared : Waiting::kNowhere;
 }
 
@@ -149,6 +150,7 @@ struct GpuPlan {
   bool is_regular;
   ThreadBits team, peers;          // a thread's peers have its positions, in other rows
   int32_t spacing_shift, spacing;  // between a thread's loads, in positions
+  int32_t load_stride;             // likewise, in elements, if the plan is regular
   Divisor chunks, loop_sizes[kGpuRowLoops - 1];
   int32_t groups;
   int64_t batch;  // the rows that the workspace has states for, where they have several chunks

@@ -66,7 +66,8 @@ struct Prices {
   double gather_step;   // for each step of a team's merge
   double group_setup;   // more for a slab of groups
   double lone_turn;     // where cells are single elements: for each turn, and for each cell
-  double lone_cell;
+  double lone_forward_cell;
+  double lone_backward_cell;
   double crc_byte;
   // Against a sum: in the first pass, and to finish an output.
   double moments_work;
@@ -86,13 +87,15 @@ struct Prices {
   double written_run;
   double staged_moments;  // more, for each value
   double staged_index;
-  double lane_trips;  // the wait for one instruction, as trips to memory
+  double staged_double_share;  // in variant_share's place for f64, whose arithmetic is a long chain
+  double lane_trips;           // the wait for one instruction, as trips to memory
 
   // In layer and RMS norm: for each element that a tile has room for, for each turn, and for each
   // value of each step of a sum across threads.
   double rows_forward_value;
   double rows_backward_value;
   double rows_single_value;
+  double rows_irregular_value;  // in that one's place, if the plan is not regular
   double rows_held_value;
   double rows_turn;
   double rows_irregular_turn;
@@ -113,6 +116,7 @@ struct Prices {
   double rows_along_bytes;
   double rows_ahead_bytes;
   double rows_waiting_byte;  // one of forward's columns, if they are not fetched ahead
+  double rows_deep_byte;     // one that is fetched several turns ahead
   double rows_merge_launch;  // seconds for the merge of dscale and dbias
   double rows_cut_launches;  // seconds for a further pass and its merge
   // Of the trip to memory that a turn waits for, what a prefetch leaves; and a barrier's wait.

@@ -50,9 +50,11 @@ Schedule schedule_lone_cells(const TileFacts& facts) {
   schedule.gpu.summed_samples = int32_t(smaller(splits * lone.samples, groups.samples));
 
   const int64_t turns = ceil_div(lines, splits);
+  const double per_cell =
+      work.family.takes_gradient ? facts.prices.lone_backward_cell : facts.prices.lone_forward_cell;
   const double instructions = cost::accumulate_instructions(facts, turns) +
                               cost::apply_instructions(facts, turns) +
-                              turns * (facts.prices.lone_turn + vector * facts.prices.lone_cell);
+                              turns * (facts.prices.lone_turn + vector * per_cell);
   const cost::Blocks all{double(pass.blocks), resident, double(work.bytes_moved) / pass.blocks,
                          double(turns), facts.block * instructions};
   schedule.seconds = facts.prices.launch + cost::seconds(facts, all);

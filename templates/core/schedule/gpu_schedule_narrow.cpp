@@ -188,7 +188,8 @@ class StagingPlanner {
                                               1 << (shift - staging.strand_shift));
     const int64_t units = (staging.goes_down ? staging.rows : form_.inner) / unit;
     const int64_t values = ceil_div<int64_t>(units, 1 << staging.strand_shift) * unit;
-    const double arithmetic = facts_.spec.instructions * prices_.variant_share +
+    const double share = item_ == 8 ? prices_.staged_double_share : prices_.variant_share;
+    const double arithmetic = facts_.spec.instructions * share +
                               work.takes_moments * prices_.staged_moments +
                               work.tracks_indices * prices_.staged_index;
     const double value = staging.reads_vectors

@@ -31,7 +31,7 @@ class Planner {
                                      : rows_are_innermost(work_)),
         own_rows_(in_columns_ ? spec_.vector : 1),
         run_(spec_.vector / own_rows_),
-        waiting_(waiting_of(spec_.layout, spec_.vector, spec_.holds, is_backward_)) {}
+        waiting_(waiting_of(spec_.layout, spec_.vector, is_backward_)) {}
 
   Schedule plan() const {
     if (const char* reason = refusal()) return refused(reason);
@@ -53,7 +53,10 @@ class Planner {
  private:
   int most_turns_ahead() const {
     if (kPlatform == Platform::kHip || waiting_ == Waiting::kNowhere) return 0;
-    return waiting_ == Waiting::kInShared ? facts_.copies_are_async() * kMostTurnsAhead : 1;
+    if (waiting_ != Waiting::kInShared) return 1;
+    // Narrower copies pass through the first cache, which a further stage would shrink.
+    return facts_.copies_are_async() *
+           (spec_.vector * work_.item_bytes == 16 ? kMostTurnsAhead : 1);
   }
 
   const char* refusal() const {
@@ -104,8 +107,12 @@ class Planner {
     const int64_t batch_turns =
         larger<int64_t>(facts_.device.units * kBatchChunks / chunks / turn_rows, 1);
     plan.chunks = Divisor::of(chunks);
-    plan.is_regular =
-        chunks == 1 && (turns_ahead > 0 || waiting_ == Waiting::kNowhere) && lies_regularly();
+    const int64_t load_stride = form_.positions.step(kX) / work_.item_bytes * plan.spacing;
+    plan.load_stride = int32_t(load_stride);
+    plan.is_regular = chunks == 1 && (turns_ahead > 0 || waiting_ == Waiting::kNowhere) &&
+                      plan.load_stride == load_stride &&
+                      form_.length >= sure_loads(spec_.vector, facts_.loads) * plan.spacing &&
+                      lies_regularly();
     plan.batch = chunks > 1 ? smaller(batch_turns * turn_rows, form_.count) : form_.count;
     const int64_t turns = ceil_div(plan.batch, turn_rows);
     const int64_t resident = int64_t(facts_.resident_blocks(plan.shared_bytes));
@@ -238,8 +245,9 @@ class Planner {
     const Prices& prices = facts_.prices;
     const double per_value =
         (is_backward_ ? prices.rows_backward_value : prices.rows_forward_value) +
-        (spec_.vector == 1) * prices.rows_single_value + spec_.holds * prices.rows_held_value +
-        spec_.instructions * prices.variant_share;
+        (spec_.vector == 1) *
+            (plan.is_regular ? prices.rows_single_value : prices.rows_irregular_value) +
+        spec_.holds * prices.rows_held_value + spec_.instructions * prices.variant_share;
     const double per_load = prices.rows_load + (plan.turns_ahead > 0) * prices.rows_ahead_load;
     const double turn =
         prices.rows_turn + !plan.is_regular * prices.rows_irregular_turn +
@@ -278,7 +286,9 @@ class Planner {
                                                              : prices.rows_lone_barrier_trips);
     const bool waits_across =
         block_turns > 1 && plan.turns_ahead == 0 && own_rows_ > 1 && !is_backward_;
-    const double byte = waits_across ? prices.rows_waiting_byte : 1;
+    const double byte = waits_across           ? prices.rows_waiting_byte
+                        : plan.turns_ahead > 1 ? prices.rows_deep_byte
+                                               : 1;
     const auto pass = [&](double element_bytes) {
       const double bytes = double(plan.batch) * double(form_.length) * element_bytes * byte;
       return cost::seconds(facts_, {blocks, resident, bytes / blocks / efficiency(plan), trips,

@@ -43,6 +43,7 @@ CKPY_DEVICE Fields<T, kCount> sum_across(Fields<T, kCount> own, int lanes) {
     if (lanes == 0) return own;
     CKPY_UNROLL
     for (int bit = 1; bit < kWave; bit *= 2) {
+      if (bit == 8 && lanes < bit) break;
       const auto other = shuffle_across(own, bit);
       if (lanes & bit) own = own + other;
     }

@@ -53,10 +53,11 @@ struct Tile {
   static constexpr bool kHolds = kHolds_, kIsNested = kLayout == Layout::kStrided;
   static constexpr bool kStays = stays(kRun, kIsBackward);
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
-  static constexpr Waiting kWaiting = waiting_of(kLayout, kVector, kHolds, kIsBackward);
+  static constexpr Waiting kWaiting = waiting_of(kLayout, kVector, kIsBackward);
   // The same tile, for a plan that is regular.
   using Regular = Tile<X, T, kLayout, kBlock, kVector, kLoads, kHolds, kIsBackward, true>;
   static constexpr bool kIsRegular = kIsRegular_;
+  static constexpr int kSureLoads = kIsRegular ? sure_loads(kVector, kLoads) : 0;
   using Elements = Vector<X, kVector>;
   using Index = Either<kIsNested, int64_t, uint32_t>;
 
@@ -161,7 +162,7 @@ class Seat {
 
   // Past the row's end, it is one that can be read.
   CKPY_DEVICE Index position(int load) const {
-    return load < loads ? first_position + load * spacing() : 0;
+    return load < Tile::kSureLoads || load < loads ? first_position + load * spacing() : 0;
   }
 
   // Calls `visit(row)` for each turn, in every thread of the block.
@@ -194,7 +195,10 @@ class Seat {
     if constexpr (Tile::kIsNested) return {tensor, start, 0, afresh(row.loads)};
     const int64_t step =
         kRun > 1 ? sizeof(typename Tile::X) : params.form.positions.step(model(tensor));
-    return {tensor, start + first_position * step, step * spacing(), afresh(row.loads)};
+    const int64_t stride = Tile::kIsRegular
+                               ? params.geometry.load_stride * int64_t(sizeof(typename Tile::X))
+                               : step * spacing();
+    return {tensor, start + first_position * step, stride, afresh(row.loads)};
   }
 
   // Loads past the data give zeros.
@@ -243,6 +247,7 @@ class Seat {
   // Calls `visit(load, address)` for those from `begin` to `end` that have data.
   template <class Visit>
   CKPY_DEVICE void each_address(const Line& line, int begin, int end, Visit visit) const {
+    if (Tile::kSureLoads > 0 && CKPY_SELDOM(line.loads == 0)) return;
     char* next = line.first;
     CKPY_UNROLL
     for (int load = 0; load < kLoads; ++load, next += line.stride) {
@@ -251,7 +256,7 @@ class Seat {
       if constexpr (Tile::kIsNested) address += places_[load].offset[line.tensor];
       // Otherwise the whole sum moves under the condition, which then takes a branch.
       pin(address);
-      if (load < line.loads) visit(load, in_global_memory(address));
+      if (load < Tile::kSureLoads || load < line.loads) visit(load, in_global_memory(address));
     }
   }
 

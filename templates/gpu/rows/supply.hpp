@@ -112,9 +112,7 @@ class StagedSupply : public DirectSupply<Tile, kIsBackward> {
   CKPY_DEVICE void take(Tensor tensor, const Row& row, Elements (&into)[kLoads]) const {
     if (!looks_ahead()) return Direct::take(tensor, row, into);
     if (tensor == kX) {
-      static_assert(kMostTurnsAhead == 3);
-      wait_for_copies<2>();
-      if (turns_ahead() == 2) wait_for_copies<1>();
+      wait_for_copies<kMostTurnsAhead - 1>();
       if (turns_ahead() == 1) wait_for_copies<0>();
     }
     CKPY_UNROLL
