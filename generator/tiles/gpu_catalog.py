@@ -29,7 +29,8 @@ def gpu_tiles(kernel: Kernel, target: Target, tuned: bool) -> Iterator[Tile]:
             yield from (tile for tile in _resident(shapes, target) if _fits(tile, kernel, target))
         if tuned and kernel.family.has_groups:
             is_heavy = shapes.vector * kernel.widest_item > 32
-            yield shapes.narrow(256, loads=1, per_unit=1 if is_heavy else 2)
+            per_unit = 2 if kernel.family.takes_gradient else 3
+            yield shapes.narrow(256, loads=1, per_unit=1 if is_heavy else per_unit)
             if not kernel.writes_mask:  # for an x that is no whole vectors
                 yield shapes.narrow(256, loads=1, per_unit=4, vector=1)
     else:

@@ -11,6 +11,10 @@ namespace ckpy {
 // Past the last position. A CPU reads whole vectors there.
 constexpr int64_t kSparePositions = 64;
 
+// Where a GPU folds rows into whole vectors, a second table follows. It has a byte for the vector
+// that begins in each position and ends in a later one.
+CKPY_INLINE int64_t straddlers_at(int64_t positions) { return (positions + 7) & ~int64_t(7); }
+
 // CKPY_VALID as the caller has it: loops over the positions, outermost first. Strides count bytes.
 struct ValidLoops {
   int32_t rank;

@@ -134,7 +134,7 @@ struct Vector<T, 1> {
 // A position in tensors that are laid out alike.
 struct DensePlace {
   int64_t element;
-  int64_t index = 0;  // the reduction index, for a padded batchnorm
+  int64_t index = 0;  // for a padded batchnorm, into Args::positions
 
   template <class T>
   CKPY_DEVICE char* in(const Args& args, int role) const {

@@ -136,7 +136,12 @@ struct ColumnsWalk : Lattice<kVector> {
     stride = pass.step_rows * pass.row_stride;
   }
 
-  CKPY_DEVICE DensePlace place(int step) const { return {start + step * stride, index(step, 0)}; }
+  CKPY_DEVICE DensePlace place(int step) const {
+    const int column = this->lane * kVector;
+    const bool straddles = kVector > 1 && pass.channels.quotient(column) !=
+                                              pass.channels.quotient(column + kVector - 1);
+    return {start + step * stride, index(step, 0) + (straddles ? straddlers_at(args.count) : 0)};
+  }
 
   CKPY_DEVICE int64_t index(int step, int element) const {
     const int column = this->lane * kVector + element, plane = pass.inner.quotient(column);

@@ -49,8 +49,8 @@ const char* tile_columns(const TileFacts& facts, Tilings& tilings) {
       (fold == 1 ? form.outer_stride % vector != 0 : form.outer_stride != row)) {
     return "the rows are not aligned to its vectors";
   }
-  if (facts.work.is_padded && vector > 1 && fold * form.inner > 1) {
-    return "a vector would hold several positions of a padded batch";
+  if (facts.work.is_padded && vector > 1 && form.inner > 1) {
+    return "a vector would hold parts of several planes of a padded batch";
   }
   if (form.outer % fold != 0) return "the rows do not fold into whole vectors";
   // A slab is whole channels and whole vectors. Folded rows cannot be cut at all.

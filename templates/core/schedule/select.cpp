@@ -44,8 +44,12 @@ Recipe::Recipe(const ckpy_problem& given, const ckpy_device& device) {
   main.work = fold(problem);
   main.work.prices = prices;
   memcpy(main.work.ways, problem.ways, sizeof(problem.ways));
-  if (main.work.is_padded)
-    position_bytes = round_up<size_t>(main.work.args.count + kSparePositions, 128);
+  if (main.work.is_padded) {
+    const Args& args = main.work.args;
+    const bool may_fold = kPlatform != Platform::kCpu && args.form.channels % 8 != 0;
+    position_bytes =
+        round_up<size_t>(may_fold * straddlers_at(args.count) + args.count + kSparePositions, 128);
+  }
 }
 
 size_t Recipe::cell_sum_bytes(const Schedule& chosen) const {
