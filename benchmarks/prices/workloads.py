@@ -15,6 +15,7 @@ from ..draws import random_case
 _FUSIONS = ((None, False), ("silu", False), ("relu", True))
 _REDUCTIONS = ("sum", "max", "norm2", "logsumexp", "argmax")
 _LEAST_BYTES = 2**20
+_PADDED_SHARE = 0.15  # on a GPU, where padding has a price
 # A CPU's estimates also decide whether to wake threads, so they must hold for small problems too.
 _SMALL_SHARE, _SMALLER = 0.25, 32
 
@@ -69,6 +70,8 @@ def _workload(
     others = tuple(one for one in range(len(shape)) if one != axis)
     if not entry.takes_activation:
         return Workload(entry.name, shape, dtype, others)
+    if gpu and family.takes_valid and draw.random() < _PADDED_SHARE:
+        return Workload(entry.name, shape, dtype, others, is_padded=True)
     activation, residual = draw.choice(_FUSIONS)
     workload = Workload(entry.name, shape, dtype, others, activation=activation, residual=residual)
     return replace(workload, groups=case.groups or None)

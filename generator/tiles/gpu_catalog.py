@@ -72,6 +72,8 @@ def _tuned_reductions(shapes: "_Shapes", target: Target) -> Iterator[Tile]:
             256, loads=4, per_unit=6 if kernel.tuned or kernel.state_bytes <= 8 else 4
         )
         yield shapes.columns(256, lanes=128, loads=scalars, per_unit=4, vector=1)
+        if kernel.widest_item == 2:  # for rows of even length
+            yield shapes.columns(256, lanes=128, loads=scalars, per_unit=4, vector=2)
     yield shapes.strided(lanes=128, loads=scalars, per_unit=2 if is_heavy else 4)
 
 

@@ -89,9 +89,11 @@ inline double vector_instructions(const TileFacts& facts, double per_value) {
   return address + per_value * facts.spec.vector;
 }
 
-// Those of an activation or a combiner, beyond a ReLU's or a sum's.
+// Those of an activation, a combiner or padding, beyond a ReLU's or a sum's.
 inline double variant_instructions(const TileFacts& facts, int64_t steps) {
-  return double(steps) * facts.spec.vector * facts.spec.instructions * facts.prices.variant_share;
+  const double per_value = facts.spec.instructions * facts.prices.variant_share +
+                           facts.work.is_padded * facts.prices.padded_value;
+  return double(steps) * facts.spec.vector * per_value;
 }
 
 // Instructions that one thread spends on `steps` steps of the first pass.

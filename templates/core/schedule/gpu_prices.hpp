@@ -52,6 +52,7 @@ struct Prices {
   double add_value;
   double variant_share;  // of a variant's own, that shows in the time
   double lone_share;     // of that, which a lone resident block shows once more
+  double padded_value;   // for the waits for its marks, and a count of its own
   double write_value;
   double tile_load;      // for each load of a tile, whether it has data or not
   double close_state;    // at the end of each tile

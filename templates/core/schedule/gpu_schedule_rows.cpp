@@ -134,8 +134,9 @@ class Planner {
     result.seconds = seconds(plan, turns, double(resident));
     result.explanation.add("%ld blocks, %d threads a row, %ld rows a turn", plan.groups * chunks,
                            plan.team.size(), turn_rows);
+    if (plan.is_regular) result.explanation.add(", regular");
     if (turns_ahead == 1) result.explanation.add(", fetched a turn ahead");
-    if (turns_ahead > 1) result.explanation.add(", fetched %ld turns ahead", turns_ahead);
+    if (turns_ahead > 1) result.explanation.add(", fetched %d turns ahead", turns_ahead);
     if (chunks > 1) {
       result.explanation.add("; rows in %ld chunks, %ld batches", chunks,
                              ceil_div(form_.count, larger<int64_t>(plan.batch, 1)));
