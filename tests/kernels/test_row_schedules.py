@@ -1,4 +1,4 @@
-"""A GPU's row tiles in each of their forms and ways to fetch, whichever the heuristic would pick."""
+"""A GPU's row tiles in each form and way to fetch, whichever the heuristic would pick."""
 
 import pytest
 
