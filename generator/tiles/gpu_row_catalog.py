@@ -65,7 +65,8 @@ def _backward(kernel: Kernel, target: Target) -> Iterator[Tile]:
     yield _tile("planes", 256, 1, vector, per_unit=3)
     yield _tile("planes", 128, 3, vector, per_unit=2 if kernel.function else 3)
     yield _tile("planes", 256, loads, vector, per_unit=2, hold=holds)
-    yield _tile("columns", 256, 8 if kernel.function or vector == 2 else 12, across, per_unit=1)
+    is_tight = kernel.function or vector == 2 or target.platform == "hip"  # twelve would spill
+    yield _tile("columns", 256, 8 if is_tight else 12, across, per_unit=1)
     singles = 6 if kernel.function or is_wide else 12
     yield _tile("planes", 256, singles, 1, per_unit=2)
     yield _tile("planes", 512, singles, 1, per_unit=1)

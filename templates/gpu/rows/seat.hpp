@@ -54,7 +54,8 @@ struct Tile {
   static constexpr bool kStays = stays(kRun, kIsBackward);
   static constexpr TileShape kShape{kBlock, kRows, kLoads* kRun, sizeof(X), kRun};
   static constexpr Waiting kWaiting = waiting_of(kLayout, kVector, kIsBackward);
-  // The same tile, for a plan that is regular.
+  // The same tile, for a plan that is regular. A turn is a chain of waits, to which each branch on
+  // the plan adds, so this form knows the answers.
   using Regular = Tile<X, T, kLayout, kBlock, kVector, kLoads, kHolds, kIsBackward, true>;
   static constexpr bool kIsRegular = kIsRegular_;
   static constexpr int kSureLoads = kIsRegular ? sure_loads(kVector, kLoads) : 0;
@@ -65,18 +66,6 @@ struct Tile {
     return !kStays && rows::may_stop_at(load, kLoads);
   }
 };
-
-// Calls `visit(tile)` with the form of a tile that suits the plan. A turn is a chain of waits, to
-// which each branch on the plan adds, so the regular form knows the answers.
-template <class Tile, class Visit>
-CKPY_DEVICE void with_form_of([[maybe_unused]] const GpuPlan& plan, Visit visit) {
-#if !defined(__HIP__)
-  if constexpr (!Tile::kIsNested) {
-    if (plan.is_regular) return visit(typename Tile::Regular{});
-  }
-#endif
-  visit(Tile{});
-}
 
 template <class Function_, bool kActivates_, bool kIsRolled_>
 struct Stage {
