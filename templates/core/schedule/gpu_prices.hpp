@@ -114,12 +114,15 @@ struct Prices {
   // Wasted beside each contiguous piece: across rows, along one, and more if fetched ahead.
   double rows_across_bytes;
   double rows_straddle_bytes;  // more, if it straddles sectors
+  double rows_drift_turns;     // after which that is half of what it will be
   double rows_along_bytes;
   double rows_ahead_bytes;
-  double rows_waiting_byte;  // one of forward's columns, if they are not fetched ahead
-  double rows_deep_byte;     // one that is fetched several turns ahead
-  double rows_merge_launch;  // seconds for the merge of dscale and dbias
-  double rows_cut_launches;  // seconds for a further pass and its merge
+  double rows_waiting_byte;     // one of forward's columns, if they are not fetched ahead
+  double rows_deep_byte;        // one that is fetched several turns ahead
+  double rows_cached_sum_byte;  // one that is fetched to the second cache, beside dsum
+  double rows_least_turn;       // seconds, however little a turn moves
+  double rows_merge_launch;     // seconds for the merge of dscale and dbias
+  double rows_cut_launches;     // seconds for a further pass and its merge
   // Of the trip to memory that a turn waits for, what a prefetch leaves; and a barrier's wait.
   double rows_prefetched_trip;
   double rows_cached_trip;  // if it goes only as far as the second cache

@@ -196,7 +196,7 @@ class Planner {
   }
 
   // Of the contiguous bytes that neighbouring threads move at once.
-  double efficiency(const GpuPlan& plan) const {
+  double efficiency(const GpuPlan& plan, double turns) const {
     const int64_t extent = in_columns_ ? form_.rows.loops[0].size : form_.length;
     const int64_t piece = (in_columns_ ? plan.peers : plan.team).size() * spec_.vector;
     if (piece >= extent) return 1;
@@ -205,8 +205,9 @@ class Planner {
     if (in_columns_ || plan.chunks.value > 1) {
       // Blocks that share a unit drift apart, and then write their shared sectors one at a time.
       const bool straddles = extent * work_.item_bytes % 32 != 0 && facts_.blocks_per_unit() > 1;
-      return bytes / (larger(bytes, 32.0) + prices.rows_across_bytes +
-                      straddles * prices.rows_straddle_bytes);
+      return bytes /
+             (larger(bytes, 32.0) + prices.rows_across_bytes +
+              straddles * prices.rows_straddle_bytes * turns / (turns + prices.rows_drift_turns));
     }
     // The thread's other loads take the rest of the line, unless they bypass the first cache.
     const bool bypasses = plan.turns_ahead > 0 && waiting_ == Waiting::kInShared;
@@ -268,6 +269,15 @@ class Planner {
     return facts_.prices.rows_prefetched_trip / plan.turns_ahead;
   }
 
+  // Over that of a byte in a plain stream.
+  double byte_price(const GpuPlan& plan, double turns) const {
+    const Prices& prices = facts_.prices;
+    if (plan.turns_ahead > 1) return prices.rows_deep_byte;
+    if (plan.turns_ahead == 0)
+      return turns > 1 && own_rows_ > 1 && !is_backward_ ? prices.rows_waiting_byte : 1;
+    return waiting_ == Waiting::kInCache && has(work_, kDsum) ? prices.rows_cached_sum_byte : 1;
+  }
+
   double seconds(const GpuPlan& plan, int64_t turns, double resident) const {
     const Prices& prices = facts_.prices;
     if (plan.groups == 0) return prices.launch;
@@ -285,15 +295,12 @@ class Planner {
                          block_turns * meets * exchanges *
                              (resident > facts_.device.units ? prices.rows_barrier_trips
                                                              : prices.rows_lone_barrier_trips);
-    const bool waits_across =
-        block_turns > 1 && plan.turns_ahead == 0 && own_rows_ > 1 && !is_backward_;
-    const double byte = waits_across           ? prices.rows_waiting_byte
-                        : plan.turns_ahead > 1 ? prices.rows_deep_byte
-                                               : 1;
+    const double byte = byte_price(plan, block_turns) / efficiency(plan, block_turns);
+    const double least = (block_turns - 1) * prices.rows_least_turn / larger(plan.turns_ahead, 1);
     const auto pass = [&](double element_bytes) {
       const double bytes = double(plan.batch) * double(form_.length) * element_bytes * byte;
-      return cost::seconds(facts_, {blocks, resident, bytes / blocks / efficiency(plan), trips,
-                                    facts_.block * instructions});
+      return larger(least, cost::seconds(facts_, {blocks, resident, bytes / blocks, trips,
+                                                  facts_.block * instructions}));
     };
     double total =
         prices.launch + batches * pass(work_.apply_bytes + !work_.applies * work_.accumulate_bytes);
