@@ -199,14 +199,13 @@ def test_a_refit_from_the_file_gives_the_same_prices_a_file_of_their_own(
 def test_only_the_named_prices_are_fitted(imagined, folder, tmp_path, capsys):
     every = imagined.survey(imagined.problems(30, ["batchnorm_forward"]))
     names = np.array([*table_for(Target.parse("cuda:sm_90"), "sm_90").prices])
-    moved = names[every != imagined.old]
-    # Alone, a price may be too poorly known to move, so half of the alphabet is fitted.
-    initials = sorted({name[0] for name in moved})
-    assert len(initials) > 1
-    chosen = "".join(initials[::2])
-    some = fit(imagined.model, imagined.measurements.fitted, imagined.old, f"[{chosen}]*")
-    assert any(some != imagined.old)
-    assert all(name[0] in chosen for name in names[some != imagined.old])
+    # The furthest comes first: alone, one that hardly moved may be too poorly known to move at all.
+    changed = every != imagined.old
+    moved = names[changed][np.argsort(-abs(np.log(every[changed] / imagined.old[changed])))]
+    assert len(moved) > 1
+    one = fit(imagined.model, imagined.measurements.fitted, imagined.old, moved[0] + "*")
+    assert moved[0] in names[one != imagined.old]
+    assert all(name.startswith(moved[0]) for name in names[one != imagined.old])
 
     imagined.measurements.save(tmp_path / "times.json")
     with pytest.raises(SystemExit):

@@ -117,8 +117,9 @@ def test_a_large_mean_does_not_cancel_after_padding(api, rng, lay_out, first):
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 7, 12, 16, 23])
-def test_narrow_rows_that_are_read_several_at_a_time(api, rng, channels):
-    shape = (3, 30_011 // channels if api.backend.target == "cpu" else 704, channels)
+@pytest.mark.parametrize("more", [0, 3])  # a GPU folds 704 rows into whole vectors, and not 701
+def test_narrow_rows_that_are_read_several_at_a_time(api, rng, channels, more):
+    shape = (3, (30_011 // channels if api.backend.target == "cpu" else 701) + more, channels)
     valid = rng.random((*shape[:2], 1)) < 0.7
     valid[0, :300] = False
     # Finite, so that no run could take it for its center unnoticed.

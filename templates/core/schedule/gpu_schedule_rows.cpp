@@ -229,7 +229,8 @@ class Planner {
   // A thread's, in a block that takes one turn.
   double instructions_once(const GpuPlan& plan) const {
     const Prices& prices = facts_.prices;
-    const int least = (facts_.loads + 1) / 2;  // see may_stop_at
+    int least = 1;
+    while (least < facts_.loads && !may_stop_at(least, facts_.loads)) ++least;
     const double loads =
         larger<double>(least, double(form_.length) / plan.chunks.value / plan.spacing);
     // Neighbouring teams' pieces are a row apart.
